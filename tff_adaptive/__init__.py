@@ -11,13 +11,13 @@ if TYPE_CHECKING:
     from tff_adaptive.aggregation.private import build_private_aggregator
     from tff_adaptive.aggregation.secure_sum import SecureFixedPointSumFactory
     from tff_adaptive.datasets.population import Population
-    from tff_adaptive.experiment.api import train
     from tff_adaptive.learning.algorithms import build_fadabound, build_fadam, build_fedavg
     from tff_adaptive.learning.client_work import build_client_work
     from tff_adaptive.optimizers.keras_adabound import AdaBound
     from tff_adaptive.optimizers.tff_adabound import build_adabound
     from tff_adaptive.participation.fleet import build_fleet
     from tff_adaptive.privacy.plan import PrivacyPlan
+    from tff_adaptive.runs.api import train
     from tff_adaptive.runtime.local import set_local_execution_context
 
 __version__ = "0.1.0"
@@ -53,7 +53,7 @@ _MODULES = {
     "build_fleet": "participation.fleet",
     "build_private_aggregator": "aggregation.private",
     "set_local_execution_context": "runtime.local",
-    "train": "experiment.api",
+    "train": "runs.api",
 }
 
 

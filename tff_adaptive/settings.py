@@ -5,16 +5,19 @@ define settings import no TensorFlow, so that `--help` and a bad flag answer at 
 """
 
 import dataclasses
+import enum
 import functools
 import math
 import numbers
 import operator
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tff_adaptive.errors import UserError
 
+# Of every stored file: run records, checkpoints, summaries, sweeps and `flags.txt`.
+FORMAT_VERSION = 2
 _LIMITS = {
     "at_least": operator.ge,
     "above": operator.gt,
@@ -25,20 +28,92 @@ _LIMITS = {
 _LARGEST = {int: 2**31 - 1, float: 1e30}
 
 
+class Role(enum.Enum):
+    """What a setting does to a run. Resuming, the run's keys and sweeps all follow from it.
+
+    | role       | may change on a resume | hashed into keys | hashed into a trial's name |
+    |------------|------------------------|------------------|----------------------------|
+    | SHAPES     | no                     | yes              | yes                        |
+    | FILE       | may move               | by content       | by content                 |
+    | BUDGET     | may grow               | through the noise| yes                        |
+    | LENGTH     | may grow               | no               | yes                        |
+    | OUTPUT     | no                     | no               | yes                        |
+    | INCIDENTAL | yes                    | no               | no                         |
+
+    OUTPUT changes what is reported or exported, and no round. INCIDENTAL changes the weights by
+    rounding at most. SECRET and LAUNCH settings are never stored with the others.
+    """
+
+    SHAPES = enum.auto()
+    FILE = enum.auto()
+    BUDGET = enum.auto()
+    LENGTH = enum.auto()
+    OUTPUT = enum.auto()
+    INCIDENTAL = enum.auto()
+    SECRET = enum.auto()
+    LAUNCH = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Need:
+    """A condition on a run's flags without which a setting has no effect.
+
+    Attributes:
+      flag: The flag that decides it.
+      words: They complete "It has no effect ...".
+    """
+
+    flag: str
+    words: str
+    is_met: Callable[[Mapping[str, Any]], object]
+
+
+def only_with(flag: str, *values: Any) -> Need:
+    """The need for `flag` to have one of `values` or, if none are given, to be on."""
+    if not values:
+        return Need(flag, f"without --{flag}", lambda flags: flags[flag])
+    words = f"without --{flag}={' or '.join(map(str, values))}"
+    return Need(flag, words, lambda flags: flags[flag] in values)
+
+
+def not_with(flag: str, value: Any) -> Need:
+    """The need for `flag` not to have `value`."""
+    return Need(flag, f"with --{flag}={value}", lambda flags: flags[flag] != value)
+
+
 def setting(
     default: Any,
     help: str,
     *,
+    role: Role = Role.SHAPES,
+    tunable: bool = True,
+    needs: Sequence[Need] = (),
+    since: int = 1,
+    before: Any = dataclasses.MISSING,
     choices: Sequence[str] | None = None,
     at_least: float | None = None,
     above: float | None = None,
     at_most: float | None = None,
     below: float | None = None,
 ) -> Any:
-    """Declares a field of type bool, int, float, str or tuple[str, ...], each optionally None."""
+    """Declares a field of type bool, int, float, str or tuple[str, ...], each optionally None.
+
+    Args:
+      tunable: Whether a sweep may choose its best value. If not, each value is reported apart,
+        since a choice would pick the weakest guarantee, the most traffic or the easiest data.
+      needs: A user who types the flag is warned if one of these is not met.
+      since: The format version that added the setting.
+      before: The value that means what version 1 did, if that is not `default`. Version 1's stored
+        settings resolve to it. At this value, a later setting adds nothing to a stored hash.
+    """
     limits = {"at_least": at_least, "above": above, "at_most": at_most, "below": below}
     metadata = {
         "help": help,
+        "role": role,
+        "tunable": tunable,
+        "needs": tuple(needs),
+        "since": since,
+        "before": default if before is dataclasses.MISSING else before,
         "choices": choices,
         "limits": {name: limit for name, limit in limits.items() if limit is not None},
     }
@@ -54,6 +129,11 @@ class Declaration:
     optional: bool
     default: Any
     help: str
+    role: Role
+    tunable: bool
+    needs: tuple[Need, ...]
+    since: int
+    before: Any
     choices: Sequence[str] | None
     limits: dict[str, float]
 

@@ -13,19 +13,19 @@ import tensorflow as tf
 from PIL import Image
 
 from tff_adaptive.aggregation import private
+from tff_adaptive.audit.api import audit
+from tff_adaptive.audit.canaries import flat
+from tff_adaptive.audit.run import observe
 from tff_adaptive.cli import audit as cli
 from tff_adaptive.datasets.population import Population
 from tff_adaptive.errors import UserError
-from tff_adaptive.experiment import setup, trainer
-from tff_adaptive.experiment.api import train
-from tff_adaptive.experiment.audit.api import audit
-from tff_adaptive.experiment.audit.canaries import flat
-from tff_adaptive.experiment.audit.run import observe
-from tff_adaptive.experiment.config import Config
-from tff_adaptive.experiment.console import Console
 from tff_adaptive.participation import sampling
 from tff_adaptive.privacy import queries
 from tff_adaptive.privacy.plan import PrivacyPlan
+from tff_adaptive.runs import setup, trainer
+from tff_adaptive.runs.api import train
+from tff_adaptive.runs.config import Config
+from tff_adaptive.runs.console import Console
 
 RUN = {"rounds": 16, "clients_per_round": 40, "algorithm": "fedavg", "seed": 1, "workers": 1}
 
@@ -162,7 +162,7 @@ def test_the_command_passes_on_its_flags_and_the_verdict(monkeypatch, failed, st
     monkeypatch.setattr(cli.startup, "prepare", lambda: None)
     monkeypatch.setattr("sys.argv", ["audit", "--canaries=9", "--epsilon=2"])
     monkeypatch.setattr(
-        "tff_adaptive.experiment.audit.api.audit",
+        "tff_adaptive.audit.api.audit",
         lambda **flags: given.update(flags) or {"failed_checks": failed},
     )
     with pytest.raises(SystemExit) as exit:

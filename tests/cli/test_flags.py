@@ -6,9 +6,9 @@ import pytest
 
 from tff_adaptive.cli.train import parse_flags
 from tff_adaptive.errors import UserError
-from tff_adaptive.experiment import folder
-from tff_adaptive.experiment.config import GROUPS, Config
-from tff_adaptive.experiment.presets import PRESETS
+from tff_adaptive.runs import folder
+from tff_adaptive.runs.config import GROUPS, Config
+from tff_adaptive.runs.presets import PRESETS
 from tff_adaptive.settings import declarations
 
 ROOT = Path(__file__).parents[2]

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tff_adaptive.evaluation.evaluator import cross_entropy
 from tff_adaptive.learning import front_end
-from tff_adaptive.learning.evaluation import cross_entropy
 from tff_adaptive.learning.feeds import ArrayFeed
 from tff_adaptive.learning.traced import Trace
 

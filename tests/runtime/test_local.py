@@ -9,7 +9,7 @@ from tff_adaptive.runtime import blocks
 from tff_adaptive.runtime.cohort import Cohort
 from tff_adaptive.runtime.errors import UnsupportedComputation
 from tff_adaptive.runtime.local import ExecutionContext, Threads
-from tff_adaptive.runtime.secure.session import Bounds, RoundAbandoned, Session
+from tff_adaptive.secagg.session import Bounds, RoundAbandoned, Session
 
 pytestmark = pytest.mark.usefixtures("local_context")
 FLOATS = tff.FederatedType(np.float32, tff.CLIENTS)

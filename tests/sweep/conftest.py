@@ -7,10 +7,10 @@ import math
 import pytest
 
 from tff_adaptive.cli.compare import compare
-from tff_adaptive.experiment import folder
-from tff_adaptive.experiment.config import Config
-from tff_adaptive.experiment.sweep import compare as commands
-from tff_adaptive.experiment.sweep import report
+from tff_adaptive.runs import folder
+from tff_adaptive.runs.config import Config
+from tff_adaptive.sweep import compare as commands
+from tff_adaptive.sweep import report
 
 
 def write_run(path, **given):

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from tff_adaptive.errors import UserError
-from tff_adaptive.experiment.sweep.description import read_description
-from tff_adaptive.experiment.sweep.grid import expand
+from tff_adaptive.sweep.description import read_description
+from tff_adaptive.sweep.grid import expand
 
 pytestmark = pytest.mark.usefixtures("pool", "charts")
 

@@ -6,7 +6,7 @@ import pytest
 from matplotlib import image
 
 from tff_adaptive.errors import UserError
-from tff_adaptive.experiment.sweep import plots
+from tff_adaptive.sweep import plots
 
 pytestmark = pytest.mark.usefixtures("pool", "charts")
 

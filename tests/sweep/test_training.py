@@ -9,7 +9,7 @@ import pytest
 
 from tff_adaptive.cli import startup
 from tff_adaptive.errors import UserError
-from tff_adaptive.experiment.sweep import processes
+from tff_adaptive.sweep import processes
 
 MODELS = """
 import os, pathlib, tensorflow as tf
@@ -73,8 +73,7 @@ def test_a_killed_process_costs_only_its_own_trial(tmp_path):
 def test_a_process_that_has_grown_is_ended(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "no_growth.py").write_text(
-        "from tff_adaptive.experiment.sweep import worker\n"
-        "def prepare(): worker._ALLOWED_GROWTH = -1\n"
+        "from tff_adaptive.sweep import worker\ndef prepare(): worker._ALLOWED_GROWTH = -1\n"
     )
     pool = processes.Processes(1, __import__("no_growth").prepare)
     try:
@@ -89,7 +88,7 @@ def test_a_trial_on_ray_comes_home_between_stints(
     private_network, sweep, table, out, charts, models, tmp_path, monkeypatch
 ):
     pytest.importorskip("ray")
-    from tff_adaptive.experiment.sweep import cluster
+    from tff_adaptive.sweep import cluster
 
     monkeypatch.setattr(cluster, "STINT_SECONDS", 0)
     sweep(*QUICK, "--rounds=1", f"--model={models}:linear", "--seeds=1", "--runtime=ray")
@@ -103,8 +102,8 @@ def test_a_trial_on_ray_comes_home_between_stints(
 
 def test_a_cluster_without_a_worker_is_an_error(private_network, sweep, monkeypatch):
     pytest.importorskip("ray")
-    from tff_adaptive.experiment.sweep import cluster
     from tff_adaptive.runtime.ray import connection
+    from tff_adaptive.sweep import cluster
 
     monkeypatch.setattr(cluster, "_PATIENCE_SECONDS", 0)
     running = connection._module_running

@@ -1,8 +1,8 @@
 """The audit command."""
 
+from tff_adaptive.audit.settings import AuditSettings
 from tff_adaptive.cli import command, startup
 from tff_adaptive.cli.train import parse_flags
-from tff_adaptive.experiment.audit.settings import AuditSettings
 
 USAGE = """
 Checks the privacy guarantee by experiment: trains with canary clients, and then looks for them.
@@ -21,7 +21,7 @@ _CHECK_FAILED = 3
 def _audit(argv: list[str]) -> None:
     given = parse_flags(argv, USAGE, more=[AuditSettings])
     startup.prepare()
-    from tff_adaptive.experiment.audit.api import audit
+    from tff_adaptive.audit.api import audit
 
     if audit(**given)["failed_checks"]:
         raise SystemExit(_CHECK_FAILED)

@@ -9,11 +9,11 @@ from typing import Any
 
 from tff_adaptive.cli import command, startup
 from tff_adaptive.errors import UserError
-from tff_adaptive.experiment import config
-from tff_adaptive.experiment.console import Console
-from tff_adaptive.experiment.sweep import grid, store, values
-from tff_adaptive.experiment.sweep.description import Description, SweepSettings, read_description
+from tff_adaptive.runs import config
+from tff_adaptive.runs.console import Console
 from tff_adaptive.settings import Settings, declarations, setting
+from tff_adaptive.sweep import grid, store, values
+from tff_adaptive.sweep.description import Description, SweepSettings, read_description
 
 USAGE = """
 Runs a grid of algorithms, settings and seeds, and writes one report.
@@ -74,7 +74,8 @@ def _describe(own: SweepSettings, shared: dict[str, Any], console: Console) -> D
     for name in shared:
         if any(name not in config.overlay({name: object()}, one) or name in one for one in inner):
             console.say(f"Note: arms and conditions that decide {name} ignore --{name}.")
-    changes: dict[str, Any] = {"settings": config.overlay(description.settings, shared)}
+    stored = store.stored_defaults(Path(own.output_dir).expanduser()) if own.output_dir else {}
+    changes: dict[str, Any] = {"settings": stored | config.overlay(description.settings, shared)}
     for name in ("seeds", "search_seeds"):
         if (words := getattr(own, name)) is not None:
             changes[name] = [values.from_text("seed", word) for word in words]
@@ -107,7 +108,7 @@ def compare(argv: list[str]) -> None:
         sweep = grid.expand(_describe(own, shared, console))
 
     # Matplotlib takes a second to load, which --help and a bad flag need not wait for.
-    from tff_adaptive.experiment.sweep.compare import report_on, run_sweep
+    from tff_adaptive.sweep.compare import report_on, run_sweep
 
     if sweep is None:
         report_on([Path(word).expanduser() for word in folders], own.output_dir, console.say)

@@ -7,9 +7,10 @@ from tff_adaptive.cli import command, startup
 from tff_adaptive.cli.train import parse_flags
 from tff_adaptive.datasets.settings import DataSettings
 from tff_adaptive.errors import UserError
-from tff_adaptive.experiment import folder
-from tff_adaptive.experiment.api import population_of
 from tff_adaptive.models.origin import read_origin
+from tff_adaptive.runs import folder
+from tff_adaptive.runs.api import population_of
+from tff_adaptive.runs.config import with_earlier_defaults
 from tff_adaptive.settings import Settings, setting
 
 USAGE = """
@@ -49,7 +50,7 @@ def _evaluate(argv: list[str]) -> None:
     for name in (folder.MODEL, folder.FLAGS):
         if not (path / name).is_file():
             raise UserError(f"--run_dir={path} holds no {name}. Give the folder of a run.")
-    stored = parse_flags([f"--flagfile={path / folder.FLAGS}"])
+    stored = with_earlier_defaults(parse_flags([f"--flagfile={path / folder.FLAGS}"]))
     own_data = "data" not in given
     if not own_data:
         stored = {name: stored[name] for name in _INHERITED if name in stored}
@@ -63,7 +64,7 @@ def _evaluate(argv: list[str]) -> None:
     if own_data and summary.get("data_sha256", population.sha256) != population.sha256:
         print("Warning: this data, or its split, is not the one that the run was trained with.")
 
-    from tff_adaptive.experiment.assessment import assess, describe
+    from tff_adaptive.runs.assessment import assess, describe
 
     split = settings.split or ("test" if own_data or len(population.test) else "all")
     out = Path(settings.output_dir or path / "evaluation").expanduser()

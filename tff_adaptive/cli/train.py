@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tff_adaptive.cli import command, startup
-from tff_adaptive.experiment import config
+from tff_adaptive.runs import config
 from tff_adaptive.settings import Settings
 
 USAGE = """
@@ -32,7 +32,7 @@ def parse_flags(
 def _train(argv: list[str]) -> None:
     given = parse_flags(argv)
     startup.prepare()
-    from tff_adaptive.experiment.api import train
+    from tff_adaptive.runs.api import train
 
     train(**given)
 

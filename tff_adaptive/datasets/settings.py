@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from tff_adaptive.errors import UserError
-from tff_adaptive.settings import Settings, setting
+from tff_adaptive.settings import Role, Settings, only_with, setting
 
 _UNITS = ("example", "client")
 
@@ -17,6 +17,7 @@ class DataSettings(Settings):
         "sample",
         "sample (5,000 embedded digits), emnist (downloaded once), or the path of a file or "
         "folder: .npz, CSV, TSV, JSON, LEAF, Parquet, TFF SQLite or HDF5, IDX, or images.",
+        role=Role.FILE,
     )
     classes: str = setting("all", "Keep every class, or only 0 to 9.", choices=("all", "digits"))
 
@@ -76,10 +77,17 @@ class DataSettings(Settings):
         at_least=1,
     )
     dirichlet_alpha: float = setting(
-        0.5, "For --partition=dirichlet: smaller gives more label skew.", at_least=1e-3, at_most=1e6
+        0.5,
+        "For --partition=dirichlet: smaller gives more label skew.",
+        at_least=1e-3,
+        at_most=1e6,
+        needs=[only_with("partition", "dirichlet")],
     )
     shards_per_client: int = setting(
-        2, "For --partition=shards: roughly how many classes a client sees.", at_least=1
+        2,
+        "For --partition=shards: roughly how many classes a client sees.",
+        at_least=1,
+        needs=[only_with("partition", "shards")],
     )
 
     test_fraction: float = setting(
@@ -92,7 +100,10 @@ class DataSettings(Settings):
         0.0, "The share of the training data held out for validation.", at_least=0, below=1
     )
     validation_by: str = setting(
-        "example", "Validate on examples of every client, or on whole clients.", choices=_UNITS
+        "example",
+        "Validate on examples of every client, or on whole clients.",
+        choices=_UNITS,
+        needs=[only_with("validation_fraction")],
     )
     split_seed: int = setting(
         0, "The public seed of partitions and splits. It is unrelated to --seed.", at_least=0

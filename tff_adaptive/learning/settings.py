@@ -4,13 +4,22 @@ import dataclasses
 from typing import Any
 
 from tff_adaptive.errors import UserError
-from tff_adaptive.settings import Settings, setting
+from tff_adaptive.settings import Need, Role, Settings, not_with, only_with, setting
 
 _CLIENT_RATES = {"fadabound": 0.001, "fadam": 0.001, "fedavg": 0.05}
 _SERVER_RATES = {"sgd": 1.0, "momentum": 0.6, "adagrad": 0.1}
 _ADAM_LIKE_SERVER_RATE = 0.01
 _SERVER_MOMENTA = {"sgd": 0.0, "momentum": 0.8, "adagrad": 0.0}
 _RATE: dict[str, Any] = {"at_least": 1e-12, "at_most": 1e12}
+_ADABOUND = only_with("algorithm", "fadabound")
+_A_CLOCK = Need(
+    "bound_clock",
+    "without AdaBound's global bound clock or simulated devices",
+    lambda flags: (
+        (_ADABOUND.is_met(flags) and flags["bound_clock"] == "global")
+        or flags["devices"] != "ideal"
+    ),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,17 +41,19 @@ class ClientSettings(Settings):
         **_RATE,
     )
     final_learning_rate: float = setting(
-        0.2, "The SGD rate on which AdaBound's bounds converge.", **_RATE
+        0.2, "The SGD rate on which AdaBound's bounds converge.", **_RATE, needs=[_ADABOUND]
     )
     gamma: float = setting(
         0.03,
         "How fast the bounds close: after 1/gamma steps they are half and twice the final rate.",
         **_RATE,
+        needs=[_ADABOUND],
     )
     bound_clock: str = setting(
         "global",
         "global lets the bounds go on closing across rounds. local restarts them every round.",
         choices=("global", "local"),
+        needs=[_ADABOUND],
     )
     steps_per_round: int = setting(
         10,
@@ -50,6 +61,7 @@ class ClientSettings(Settings):
         "It is public, and never counted from the data.",
         at_least=1,
         at_most=10**6,
+        needs=[_A_CLOCK],
     )
     client_weighting: str = setting(
         "uniform",
@@ -95,9 +107,15 @@ class ServerSettings(Settings):
         "polynomial evaluates and exports an average over rounds, which cancels noise at no cost "
         "in privacy. none exports the last round's weights.",
         choices=("none", "polynomial"),
+        role=Role.OUTPUT,
     )
     averaging_power: float = setting(
-        8.0, "Round t counts about as t to this power in the average.", at_least=0, at_most=1000
+        8.0,
+        "Round t counts about as t to this power in the average.",
+        at_least=0,
+        at_most=1000,
+        role=Role.OUTPUT,
+        needs=[not_with("weight_averaging", "none")],
     )
 
     def __post_init__(self) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 
 from tff_adaptive.errors import UserError
-from tff_adaptive.settings import Settings, setting
+from tff_adaptive.settings import Role, Settings, setting
 
 AUTO = "auto"
 BUILT_IN = ("fixed_cnn", "small_cnn", "cnn", "mlp")
@@ -18,11 +18,13 @@ class ModelSettings(Settings):
         f"{', '.join(BUILT_IN)}, or module:function or file.py:function, where "
         "function(input_shape, num_classes) returns an uncompiled Keras model that gives logits. "
         "auto is --initial_model's own, else fixed_cnn for 28x28 grey images, else mlp.",
+        role=Role.FILE,
     )
     initial_model: str | None = setting(
         None,
         "A Keras file or a run's folder whose weights to start from. The last layer starts anew "
         "if the classes differ.",
+        role=Role.FILE,
     )
 
     def __post_init__(self) -> None:

@@ -3,10 +3,11 @@
 import dataclasses
 
 from tff_adaptive.errors import UserError
-from tff_adaptive.settings import Settings, declarations, setting
+from tff_adaptive.settings import Role, Settings, declarations, not_with, setting
 
 IDEAL = "ideal"
 SIMULATED = "simulated"
+_DEVICES = not_with("devices", IDEAL)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +18,7 @@ class ParticipationSettings(Settings):
         IDEAL,
         "The clients' devices: 'ideal' (always there, never late), 'simulated' (drawn from the "
         "distributions below), or the path of a CSV file with a row for each client.",
+        role=Role.FILE,
     )
     device_availability: float = setting(
         0.85,
@@ -24,15 +26,17 @@ class ParticipationSettings(Settings):
         "the device's own time of day.",
         above=0,
         at_most=1,
+        needs=[_DEVICES],
     )
     device_examples_per_second: float = setting(
-        20.0, "The training speed of the median device.", at_least=1e-6
+        20.0, "The training speed of the median device.", at_least=1e-6, needs=[_DEVICES]
     )
     device_upload_mbps: float = setting(
         2.0,
         "The upload bandwidth of the median device, in megabits a second. Downloads are four "
         "times as fast.",
         at_least=1e-6,
+        needs=[_DEVICES],
     )
     device_spread: float = setting(
         0.8,
@@ -40,6 +44,7 @@ class ParticipationSettings(Settings):
         "of their bandwidths.",
         at_least=0,
         at_most=10,
+        needs=[_DEVICES],
     )
     device_jitter: float = setting(
         0.25,
@@ -47,17 +52,26 @@ class ParticipationSettings(Settings):
         "its time.",
         at_least=0,
         at_most=10,
+        needs=[_DEVICES],
     )
     device_failure_chance: float = setting(
-        0.03, "The chance that a device starts a round and never reports.", at_least=0, below=1
+        0.03,
+        "The chance that a device starts a round and never reports.",
+        at_least=0,
+        below=1,
+        needs=[_DEVICES],
     )
     device_seed: int = setting(
-        0, "Decides which device each client has. It is public, unlike --seed.", at_least=0
+        0,
+        "Decides which device each client has. It is public, unlike --seed.",
+        at_least=0,
+        needs=[_DEVICES],
     )
     round_interval_minutes: float = setting(
         15.0,
         "How far the time of day moves on from one round to the next. Round 0 is at midnight.",
         at_least=0,
+        needs=[_DEVICES],
     )
     deadline_seconds: float | None = setting(
         None, "Close a round after this much simulated time. It costs no privacy.", above=0

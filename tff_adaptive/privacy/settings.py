@@ -3,12 +3,13 @@
 import dataclasses
 
 from tff_adaptive.errors import UserError
-from tff_adaptive.settings import Settings, setting
+from tff_adaptive.settings import Role, Settings, not_with, only_with, setting
 
 DEFAULT_EPSILON = 8.0
 # Squares of clip norms in this range, and of the noise that follows them, fit in float32.
 CLIP_NORM_RANGE = (1e-10, 1e10)
 NOISE_RANGE = (1e-6, 1e6)
+_PRIVACY = not_with("noise_multiplier", 0)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,6 +21,8 @@ class PrivacySettings(Settings):
         "The privacy budget of the whole run, from which the noise is calibrated. It is "
         f"{DEFAULT_EPSILON:g} unless this flag or --noise_multiplier is given.",
         above=0,
+        role=Role.BUDGET,
+        tunable=False,
     )
     noise_multiplier: float | None = setting(
         None,
@@ -27,15 +30,24 @@ class PrivacySettings(Settings):
         "0 turns privacy off.",
         at_least=0,
         at_most=NOISE_RANGE[1],
+        tunable=False,
     )
     delta: float = setting(
-        1e-5, "The delta of the guarantee. Keep it below 1 / population.", above=0, below=1
+        1e-5,
+        "The delta of the guarantee. Keep it below 1 / population.",
+        above=0,
+        below=1,
+        role=Role.OUTPUT,
+        tunable=False,
+        needs=[_PRIVACY],
     )
     accountant: str = setting(
         "pld",
         "How epsilon is worked out. pld is tighter; where it does not apply (fixed-size "
         "sampling, distributed noise) rdp is used and the run says so.",
         choices=("pld", "rdp"),
+        role=Role.OUTPUT,
+        needs=[_PRIVACY],
     )
     clipping: str = setting(
         "adaptive",
@@ -48,15 +60,21 @@ class PrivacySettings(Settings):
         "The clip norm, or its first value with adaptive clipping.",
         at_least=CLIP_NORM_RANGE[0],
         at_most=CLIP_NORM_RANGE[1],
+        needs=[not_with("clipping", "none")],
     )
     clip_quantile: float = setting(
-        0.5, "The share of updates that adaptive clipping aims to leave whole.", above=0, below=1
+        0.5,
+        "The share of updates that adaptive clipping aims to leave whole.",
+        above=0,
+        below=1,
+        needs=[only_with("clipping", "adaptive")],
     )
     clip_learning_rate: float = setting(
         0.2,
         "The most that the logarithm of an adaptive clip norm moves in a round.",
         above=0,
         at_most=10,
+        needs=[only_with("clipping", "adaptive")],
     )
     sampling: str = setting(
         "poisson",
@@ -69,6 +87,8 @@ class PrivacySettings(Settings):
         "Who adds the noise: a trusted server, each client a share under --secure_aggregation "
         "(distributed), or each client all of it (client, local privacy).",
         choices=("server", "distributed", "client"),
+        tunable=False,
+        needs=[_PRIVACY],
     )
     compression_bits: int = setting(
         0,
@@ -84,6 +104,7 @@ class PrivacySettings(Settings):
         "started drop out or are late. By default, the least that makes this very unlikely.",
         at_least=0,
         below=1,
+        needs=[only_with("secure_aggregation")],
     )
     max_colluding_fraction: float = setting(
         0.05,
@@ -91,6 +112,7 @@ class PrivacySettings(Settings):
         "breaking secure aggregation.",
         at_least=0,
         at_most=0.8,
+        needs=[only_with("secure_aggregation")],
     )
 
     def __post_init__(self) -> None:

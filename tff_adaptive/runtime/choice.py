@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 import tensorflow_federated as tff
 
 from tff_adaptive.runtime import local, ray, stock
-from tff_adaptive.runtime.secure.session import Bounds
 from tff_adaptive.runtime.settings import RuntimeSettings
+from tff_adaptive.secagg.session import Bounds
 
 
 @contextlib.contextmanager

@@ -17,8 +17,8 @@ from tff_adaptive.runtime.cohort import Cohort
 from tff_adaptive.runtime.dataflow import Phase
 from tff_adaptive.runtime.native import libraries, rewrite
 from tff_adaptive.runtime.program import Known, Program, as_it_is
-from tff_adaptive.runtime.secure.session import Bounds
 from tff_adaptive.runtime.secure_sums import SecureSums
+from tff_adaptive.secagg.session import Bounds
 
 _LOG = logging.getLogger(__name__)
 _DEFAULT_BOUNDS = Bounds(max_dropout_fraction=1 / 3, max_colluding_fraction=0.05)

@@ -10,7 +10,7 @@ from tff_adaptive.runtime.blocks import Ring
 from tff_adaptive.runtime.dataflow import SecureSum
 from tff_adaptive.runtime.errors import UnsupportedComputation
 from tff_adaptive.runtime.program import Known
-from tff_adaptive.runtime.secure.session import Bounds, Session
+from tff_adaptive.secagg.session import Bounds, Session
 
 _LARGEST_MODULUS = 2**62
 

@@ -4,7 +4,7 @@ import dataclasses
 import re
 
 from tff_adaptive.errors import UserError
-from tff_adaptive.settings import Settings, setting
+from tff_adaptive.settings import Role, Settings, not_with, setting
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,22 +16,32 @@ class RuntimeSettings(Settings):
         "local runs in this process, ray on a Ray cluster, and tff on TFF's own worker, which "
         "opens a port.",
         choices=("local", "ray", "tff"),
+        role=Role.INCIDENTAL,
     )
     workers: int | None = setting(
-        None, "How many clients run at once. By default one per core.", at_least=1, at_most=10_000
+        None,
+        "How many clients run at once. By default one per core.",
+        at_least=1,
+        at_most=10_000,
+        role=Role.INCIDENTAL,
     )
     ray_address: str | None = setting(
-        None, "The Ray cluster to join, as HOST:PORT. Without it, a local Ray is started."
+        None,
+        "The Ray cluster to join, as HOST:PORT. Without it, a local Ray is started.",
+        role=Role.INCIDENTAL,
     )
     skip_masks: bool = setting(
         False,
         "For sweeps: leave out secure aggregation's masks. The sum and the byte counts stay the "
         "same, and the report says that they were skipped.",
+        role=Role.OUTPUT,
     )
     native_kernels: bool = setting(
         True,
         "Compile faster kernels for clients' training, if there is a C compiler and no GPU. They "
         "change the result by rounding. --runtime=tff never uses them.",
+        role=Role.INCIDENTAL,
+        needs=[not_with("runtime", "tff")],
     )
 
     def __post_init__(self) -> None:

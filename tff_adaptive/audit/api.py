@@ -1,0 +1,91 @@
+"""A whole audit in one call."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from tff_adaptive.audit.settings import AuditSettings
+from tff_adaptive.errors import UserError
+from tff_adaptive.files import write_text
+from tff_adaptive.keys import derive_key, generator
+from tff_adaptive.runs import folder
+from tff_adaptive.runs.api import population_of, remove_if_empty, without_objects
+from tff_adaptive.runs.config import Config
+from tff_adaptive.runs.console import Console
+
+FIGURES, WORDS, PLOT = "audit.json", "audit.md", "audit.png"
+# Comparing every round with every other takes the cube of their number.
+_MOST_ROUNDS = 5000
+
+
+def audit(*, canaries: int | None = None, verbose: bool = True, **flags: Any) -> dict[str, Any]:
+    """Runs what `bin/audit.py` runs, and returns the content of `audit.json`.
+
+    `flags` are those of `train`.
+    """
+    settings = AuditSettings(canaries)
+    given, population, builder = without_objects(flags)
+    if given.get("resume"):
+        raise UserError("An audit cannot be resumed. Leave out --resume.")
+    config = Config.from_flags(given)
+    _check_rounds(config.run.rounds or 1)
+    console = Console(verbose)
+    with contextlib.ExitStack() as stack:
+        path = _claimed_folder(config.run.output_dir, stack)
+        if population is None:
+            population = population_of(config.data)
+        canaries = settings.canaries_among(len(population.train))
+
+        # TensorFlow takes seconds to load, so every mistake that can be is caught above.
+        from tff_adaptive.audit import plot, report
+        from tff_adaptive.audit.canaries import with_canaries
+        from tff_adaptive.audit.figures import examine
+        from tff_adaptive.audit.run import observe
+        from tff_adaptive.runs import setup
+        from tff_adaptive.runs.planning import mask_bounds
+        from tff_adaptive.runtime.choice import running_on
+        from tff_adaptive.runtime.graphs import allow_single_threaded_kernels
+
+        allow_single_threaded_kernels()
+        ready = setup.set_up(config, with_canaries(population, canaries), setup.Code(builder), None)
+        plan = ready.schedule.plan
+        _check_rounds(plan.rounds)
+        console.say(report.introduction(plan, canaries))
+        store = stack.enter_context(tempfile.TemporaryFile(dir=path))
+        with running_on(config.runtime, mask_bounds(plan), console.say):
+            seen = observe(ready, canaries, store, console)
+        rng = generator(derive_key(ready.secret, ready.record.scope, "absent canaries"))
+        figures, every_round, final_model = examine(plan, seen, rng)
+
+        words = report.in_words(plan, figures)
+        plot.draw(path / PLOT, figures, every_round, final_model)
+        write_text(path / WORDS, f"# Privacy audit\n\n{words}\n\n![The canaries' scores]({PLOT})\n")
+        folder.write_flags(path, ready.record.flags | {"canaries": canaries})
+        folder.write_json(path / FIGURES, figures)
+    console.say(f"\n{words}\n\nThis is in {path / WORDS}, beside {FIGURES} and {PLOT}.")
+    return figures
+
+
+def _check_rounds(rounds: int) -> None:
+    if rounds > _MOST_ROUNDS:
+        raise UserError(
+            f"An audit takes at most {_MOST_ROUNDS} rounds, not {rounds}. Lower --rounds or "
+            "--megabytes."
+        )
+
+
+def _claimed_folder(output_dir: str | None, stack: contextlib.ExitStack) -> Path:
+    if output_dir is None:
+        path = folder.new_folder(Path("runs"))
+        stack.callback(remove_if_empty, path)
+    else:
+        path = Path(output_dir).expanduser()
+    for name in (FIGURES, WORDS, PLOT, folder.FLAGS, folder.MODEL, folder.RECORD):
+        if (path / name).exists():
+            raise UserError(
+                f"--output_dir={path} already holds {name}. Choose another folder: an audit trains "
+                "a model of its own, and --flagfile=RUN/flags.txt gives it a run's settings."
+            )
+    stack.enter_context(folder.claim(path, resume=False))
+    return path

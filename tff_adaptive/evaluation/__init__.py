@@ -1,0 +1,1 @@
+"""Scores of a model on clients' data, and their plots. Nothing here has noise."""

@@ -1,0 +1,142 @@
+"""A whole experiment in one call."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tff_adaptive.datasets.load import load_population
+from tff_adaptive.datasets.population import Population
+from tff_adaptive.datasets.settings import DataSettings
+from tff_adaptive.errors import UserError
+from tff_adaptive.runs import folder, resuming
+from tff_adaptive.runs.config import FROM_PYTHON, Config
+from tff_adaptive.runs.console import Console
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """A finished run: the content of its `summary.json`, its folder, and the trained model."""
+
+    summary: dict[str, Any]
+    output_dir: Path
+    model: "tf.keras.Model"
+
+
+def train(
+    *,
+    loss: Callable[[Any, Any], Any] | None = None,
+    metrics: Sequence["tf.keras.metrics.Metric"] = (),
+    callback: Callable[[dict[str, Any]], object] | None = None,
+    verbose: bool = True,
+    **flags: Any,
+) -> Result:
+    """Runs what `bin/train.py` runs, and writes the same folder.
+
+        result = train(epsilon=8, rounds=30, callback=lambda line: print(line["epsilon"]))
+        result.summary["test_accuracy"]
+
+    Args:
+      loss: A Keras loss, or any `loss(labels, logits)`. The default is cross-entropy.
+      metrics: Keras metrics of labels and logits. Each is reported as `test_<name>`.
+      callback: Called after each round with its line of `metrics.jsonl`. It may raise
+        `KeyboardInterrupt`, which saves the run for resuming.
+      verbose: Whether to print the guarantee and the progress.
+      **flags: Any flag, by its name. `data` may also be a `Population`, and `model` a
+        `function(input_shape, num_classes)`.
+
+    Raises:
+      ValueError: For a setting, file or model that cannot be used.
+    """
+    return train_with(
+        population_of, flags, loss=loss, metrics=metrics, callback=callback, verbose=verbose
+    )
+
+
+def train_with(
+    load: Callable[[DataSettings], Population],
+    flags: Mapping[str, Any],
+    *,
+    loss: Callable[[Any, Any], Any] | None = None,
+    metrics: Sequence["tf.keras.metrics.Metric"] = (),
+    callback: Callable[[dict[str, Any]], object] | None = None,
+    verbose: bool = True,
+) -> Result:
+    """Does `train`, and asks `load` for the data that the flags name.
+
+    So a caller that already holds the data need not read it again, and flags.txt still names it.
+    """
+    given, population, builder = without_objects(flags)
+    # A resumed run is checked against its stored settings, not against the defaults.
+    run_flags = {name: value for name, value in given.items() if name in ("resume", "output_dir")}
+    config = Config.from_flags(run_flags if given.get("resume") else given)
+    console = Console(verbose)
+    with contextlib.ExitStack() as stack:
+        if config.run.output_dir is None:
+            path = folder.new_folder(Path("runs"))
+            stack.callback(remove_if_empty, path)
+        else:
+            path = Path(config.run.output_dir).expanduser()
+        record = stack.enter_context(folder.claim(path, config.run.resume))
+        if record is None and config.run.resume:
+            console.say(f"{path} holds no run yet, so one starts from the beginning.")
+        config = resuming.resumed_config(record, given) if record else Config.from_flags(given)
+        if population is None:
+            population = load(config.data)
+
+        # TensorFlow takes seconds to load, so every mistake that can be is caught above.
+        from tff_adaptive.runs import messages, setup
+        from tff_adaptive.runs.loop import Loop
+        from tff_adaptive.runs.planning import mask_bounds
+        from tff_adaptive.runs.trainer import Trainer
+        from tff_adaptive.runtime.choice import running_on
+        from tff_adaptive.runtime.graphs import allow_single_threaded_kernels
+
+        allow_single_threaded_kernels()
+        code = setup.Code(builder, loss or setup.Code.loss, metrics)
+        ready = setup.set_up(config, population, code, record)
+        for line in messages.introduction(ready, path):
+            console.say(line)
+        bounds = mask_bounds(ready.schedule.plan)
+        stack.enter_context(running_on(config.runtime, bounds, console.say))
+        trainer = Trainer(
+            config, population.train, ready.trace, ready.schedule, ready.secret, ready.record.scope
+        )
+        summary = Loop(path, ready, trainer, console).run(callback)
+    for line in messages.conclusion(summary, path):
+        console.say(line)
+    return Result(summary, path, ready.start.model)
+
+
+def population_of(settings: DataSettings, **options: Any) -> Population:
+    """Loads the data that the settings name."""
+    if settings.data == FROM_PYTHON:
+        raise UserError("This run was given its data from Python. Give the same again as --data.")
+    return load_population(settings, **options)
+
+
+def without_objects(flags: Mapping[str, Any]) -> tuple[dict[str, Any], Population | None, Any]:
+    """Takes a population and a model function out of the flags, and leaves names for them."""
+    given = dict(flags)
+    population, builder = given.get("data"), given.get("model")
+    if isinstance(population, Population):
+        given["data"] = FROM_PYTHON
+    else:
+        population = None
+    if hasattr(builder, "layers"):
+        raise UserError("model must be a function(input_shape, num_classes), not a built model.")
+    if callable(builder):
+        name = getattr(builder, "__qualname__", type(builder).__name__)
+        given["model"] = f"{builder.__module__}:{name}"
+    else:
+        builder = None
+    return given, population, builder
+
+
+def remove_if_empty(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.rmdir()

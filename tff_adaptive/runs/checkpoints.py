@@ -1,0 +1,86 @@
+"""Checkpoints: one atomic `.npz` for each, of which the newest two are kept."""
+
+import dataclasses
+import io
+import json
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tree
+
+from tff_adaptive.errors import UserError
+from tff_adaptive.files import replacing
+from tff_adaptive.runs import folder
+
+_KEPT = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    """All that changes from round to round.
+
+    Attributes:
+      round: How many rounds are complete.
+      state: The learning process's state.
+      weights: The trainable weights to evaluate and export, which may be an average.
+      totals: Bytes and simulated seconds so far, by name.
+    """
+
+    round: int
+    state: Any
+    weights: list[np.ndarray]
+    totals: dict[str, float]
+
+
+def save(path: Path, progress: Progress) -> None:
+    """Writes a checkpoint that only its owner can read, since it holds the noise's key."""
+    header = {
+        "format_version": folder.FORMAT_VERSION,
+        "round": progress.round,
+        "totals": progress.totals,
+    }
+    target = path / folder.CHECKPOINTS / f"round-{progress.round:07d}.npz"
+    # In memory first: NumPy leaves its archive open on a full disk, which prints a traceback later.
+    archive = io.BytesIO()
+    np.savez(archive, header=json.dumps(header), **_arrays(progress))
+    with replacing(target, mode=0o600) as temporary:
+        temporary.write_bytes(archive.getbuffer())
+    for old in [file for file in _newest_first(path) if file <= target][_KEPT:]:
+        old.unlink()
+
+
+def load(path: Path, start: Progress, say: Callable[[str], None]) -> Progress:
+    """Returns the newest whole checkpoint, or `start`. Rounds replay exactly, so any will do."""
+    for file in _newest_first(path):
+        try:
+            return _read(file, start)
+        except UserError:
+            raise
+        except (zipfile.BadZipFile, ValueError, KeyError, EOFError, OSError, NotImplementedError):
+            say(f"Warning: {file} is damaged. Its rounds are replayed from an earlier point.")
+    return start
+
+
+def _read(file: Path, like: Progress) -> Progress:
+    with np.load(file, allow_pickle=False) as stored:
+        header = json.loads(str(stored["header"]))
+        folder.check_version(header["format_version"], file)
+        arrays = [stored[name][()] for name in _arrays(like)]
+    state, weights = tree.unflatten_as((like.state, like.weights), arrays)
+    return Progress(header["round"], state, weights, header["totals"])
+
+
+def _arrays(progress: Progress) -> dict[str, Any]:
+    named = [("state", progress.state), ("weights", progress.weights)]
+    return {
+        "/".join(map(str, (name, *keys))): leaf
+        for name, part in named
+        for keys, leaf in tree.flatten_with_path(part)
+    }
+
+
+def _newest_first(path: Path) -> list[Path]:
+    return sorted((path / folder.CHECKPOINTS).glob("round-*.npz"), reverse=True)

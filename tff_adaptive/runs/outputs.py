@@ -1,0 +1,132 @@
+"""What a run leaves in its folder, beside its logs and checkpoints."""
+
+import importlib.metadata
+import platform
+import statistics
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tff_adaptive
+from tff_adaptive.evaluation.evaluator import Scores
+from tff_adaptive.evaluation.scoring import correct_by_client, spread_over_clients
+from tff_adaptive.files import write_text
+from tff_adaptive.models import fingerprint, storage
+from tff_adaptive.participation.fairness import fairness_markdown, fairness_table
+from tff_adaptive.privacy.report import privacy_report
+from tff_adaptive.runs import folder, logs
+from tff_adaptive.runs.checkpoints import Progress
+from tff_adaptive.runs.setup import Setup
+
+PARTICIPATION_LOG = "participation.jsonl"
+_LIBRARIES = ("tensorflow", "tensorflow-federated", "tensorflow-privacy", "dp-accounting", "numpy")
+
+
+def write_beginning(path: Path, setup: Setup) -> None:
+    """Writes the record first: once that exists, the folder holds a run that can be resumed."""
+    record, plan = setup.record, setup.schedule.plan
+    folder.write_record(path, record)
+    flags = record.flags
+    if (plan.rounds, setup.config.privacy.budget) != (record.rounds_calibrated, record.budget):
+        # Calibrating again would give other noise than this run has.
+        flags = flags | {"epsilon": None, "noise_multiplier": plan.noise_multiplier}
+        flags |= {"rounds": plan.rounds, "megabytes": None}
+    elif record.budget is not None:
+        flags = flags | {"epsilon": record.budget, "rounds": flags["rounds"] and plan.rounds}
+    folder.write_flags(path, flags)
+    clients = setup.start.clients_with(setup.population)
+    if clients and not (path / folder.CLIENT_IDS).exists():
+        folder.write_json(path / folder.CLIENT_IDS, clients, mode=0o600)
+
+
+def write_model(path: Path, setup: Setup, rounds: int) -> None:
+    """Writes the model as it stands, after the report, which thus never understates epsilon."""
+    population, plan, record = setup.population, setup.schedule.plan, setup.record
+    report = privacy_report(
+        plan,
+        rounds,
+        seeded=record.seeded,
+        simulated_clients=population.simulated_clients,
+        notes=setup.notes,
+        initial_model=setup.config.model.initial_model,
+        earlier_plans=record.earlier_plans,
+        from_elsewhere=setup.start.from_elsewhere,
+        masks_skipped=setup.config.runtime.skip_masks,
+    )
+    write_text(path / folder.PRIVACY, report)
+    origin = {
+        "format_version": folder.FORMAT_VERSION,
+        "model": setup.start.spec,
+        "input_shape": population.input_shape,
+        "class_names": population.class_names,
+        "feature_names": population.feature_names,
+        "privacy_plans": [*(record.earlier_plans or setup.start.plans), plan.describe(rounds)],
+        "from_elsewhere": setup.start.from_elsewhere,
+    }
+    storage.save(setup.start.model, path / folder.MODEL, origin)
+
+
+def write_summary(
+    path: Path, setup: Setup, progress: Progress, scores: dict[str, Scores]
+) -> dict[str, Any]:
+    """Writes `summary.json`, whose presence says that the run has finished."""
+    plan, record, population = setup.schedule.plan, setup.record, setup.population
+    summary: dict[str, Any] = {"format_version": folder.FORMAT_VERSION}
+    for split, scored in scores.items():
+        spread = spread_over_clients(population.splits[split], scored.predictions)
+        summary |= {f"{split}_{name}": value for name, value in scored.figures.items()}
+        summary[f"{split}_worst_tenth_accuracy"] = spread["worst_tenth"]
+    seconds = [line["seconds"] for line in logs.read_log(path / folder.METRICS)]
+    summary |= {
+        "epsilon": total_epsilon(setup, progress.round),
+        "epsilon_of_this_run": plan.epsilon_after(progress.round),
+        "epsilon_against_server": plan.epsilon_against_server(progress.round, keyed=True),
+        "delta": plan.delta,
+        "accountant": plan.accountant_used if plan.is_private else None,
+        "algorithm": setup.config.client.algorithm,
+        "sampling": plan.sampling,
+        "noise_multiplier": plan.noise_multiplier,
+        "population": plan.population,
+        "clients_per_round": plan.clients_per_round,
+        "rounds": progress.round,
+        "seconds_per_round": statistics.median(seconds) if seconds else None,
+        **progress.totals,
+        "weights_sha256": fingerprint.weights_sha256(setup.start.model.get_weights()),
+        "data_sha256": record.fingerprints["data"],
+        "model_sha256": record.fingerprints["model"],
+        "versions": {
+            "tff_adaptive": tff_adaptive.__version__,
+            "python": platform.python_version(),
+            **{name: importlib.metadata.version(name) for name in _LIBRARIES},
+        },
+    }
+    if not setup.config.participation.ideal:
+        summary["fairness"] = _write_fairness(path, setup, scores.get("test"))
+    summary = logs.plain(summary)
+    folder.write_json(path / folder.SUMMARY, summary)
+    return summary
+
+
+def total_epsilon(setup: Setup, rounds: int) -> float | None:
+    """Returns the model's epsilon, with the runs on the same clients that it started from."""
+    plan, earlier = setup.schedule.plan, setup.record.earlier_plans
+    return plan.epsilon_with(earlier, rounds)[0] if earlier else plan.epsilon_after(rounds)
+
+
+def _write_fairness(path: Path, setup: Setup, test: Scores | None) -> dict[str, Any]:
+    population = setup.population
+    ids = population.train.ids
+    counts = {name: np.zeros(len(ids), np.int64) for name in ("asked", "reported")}
+    for line in logs.read_log(path / PARTICIPATION_LOG):
+        for name, count in counts.items():
+            count[np.searchsorted(ids, line[name])] += 1
+    if test is not None:
+        _, trained, tested = np.intersect1d(ids, population.test.ids, return_indices=True)
+        right = correct_by_client(population.test, test.predictions)
+        for name, values in [("correct", right), ("total", population.test.sizes)]:
+            counts[name] = np.zeros(len(ids), np.int64)
+            counts[name][trained] = values[tested]
+    table = fairness_table(setup.schedule.fleet, **counts)
+    write_text(path / "participation.md", fairness_markdown(table))
+    return table

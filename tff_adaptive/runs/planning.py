@@ -1,0 +1,116 @@
+"""What follows from public settings before training: devices, traffic, rounds and the plan."""
+
+import dataclasses
+import math
+from typing import Any
+
+from tff_adaptive.aggregation.encoding import upload_bytes_per_client
+from tff_adaptive.datasets.population import Population
+from tff_adaptive.errors import UserError
+from tff_adaptive.participation.fleet import Fleet, Work
+from tff_adaptive.privacy.plan import PrivacyPlan
+from tff_adaptive.runs import resuming
+from tff_adaptive.runs.config import DEFAULT_COHORT, Config
+from tff_adaptive.runs.folder import Record
+from tff_adaptive.secagg.session import Bounds, protocol_bytes
+
+# For simulated time, when --batch_size=0 leaves no public figure.
+_NOMINAL_BATCH = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Traffic:
+    """The size of the model that a client downloads, and of the update that it sends."""
+
+    model_bytes: int
+    update_bytes: int
+    secure: Bounds | None
+
+    def of_round(self, reported: int, dropped: int) -> tuple[int, int]:
+        """Returns a round's bytes up and down. A client that drops out sends no update."""
+        started = reported + dropped
+        up, down = protocol_bytes(started, dropped, self.secure) if self.secure else (0, 0)
+        return reported * self.update_bytes + up, started * self.model_bytes + down
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """`rounds_asked` is above `plan.rounds` where a resumed run would pass its budget."""
+
+    plan: PrivacyPlan
+    fleet: Fleet
+    traffic: Traffic
+    rounds_asked: int
+
+
+def mask_bounds(plan: PrivacyPlan) -> Bounds:
+    return Bounds(plan.max_dropout_fraction, plan.max_colluding_fraction)
+
+
+def make_schedule(
+    config: Config, population: Population, trainable: int, model_bytes: int, record: Record | None
+) -> Schedule:
+    """Plans a run of a model with `trainable` weights. A resumed run keeps its noise."""
+    size, quorum = len(population.train), config.participation.quorum
+    cohort = config.run.clients_per_round or min(DEFAULT_COHORT, size)
+    sizes: dict[str, Any] = {"population": size, "clients_per_round": cohort, "quorum": quorum}
+
+    def draft(**more: Any) -> PrivacyPlan:
+        # Messages' sizes depend on neither the noise nor the rounds, which depend on them.
+        noise = 100.0 if config.privacy.is_private else 0.0
+        return PrivacyPlan.from_settings(
+            config.privacy, rounds=1, noise_multiplier=noise, **sizes, **more
+        )
+
+    update_bytes = upload_bytes_per_client(draft(), trainable)
+    examples = config.client.steps_per_round * (config.client.batch_size or _NOMINAL_BATCH)
+    work = Work(examples=examples, download_bytes=model_bytes, upload_bytes=update_bytes)
+    fleet = Fleet(config.participation, population.train.ids, work)  # type: ignore[arg-type]
+    chances = _coarse_chances(fleet)
+    drafted = draft(**chances)
+    secure = mask_bounds(drafted) if drafted.secure_aggregation else None
+    traffic = Traffic(model_bytes, update_bytes, secure)
+
+    rounds = config.run.rounds or _rounds_bought(config, drafted, fleet, traffic)
+    if record is not None:
+        resuming.check_rounds(record, rounds, config)
+    noise, first = (record.noise_multiplier, record.rounds_calibrated) if record else (None, rounds)
+    plan = PrivacyPlan.from_settings(
+        config.privacy, rounds=first, noise_multiplier=noise, **sizes, **chances
+    )
+    if rounds > first:
+        budget = config.privacy.budget
+        affordable = max(plan.rounds_within(budget), first) if budget else rounds
+        plan = dataclasses.replace(plan, rounds=min(rounds, affordable))
+    return Schedule(plan, fleet, traffic, rounds)
+
+
+def _coarse_chances(fleet: Fleet) -> dict[str, float]:
+    """Rounds the fleet's mean chances, each the way that keeps it a bound.
+
+    They are published with the model, and set the divisor. Devices follow from clients' names, so
+    an exact mean would tell whoever knows the other names which client is the last.
+    """
+    slack = 1 + 1e-12  # A mean of equal chances is that chance, but for its last bits.
+    scale = 10 ** (1 - math.floor(math.log10(max(fleet.report_chance, 1e-9))))
+    return {
+        "report_chance": math.floor(scale * fleet.report_chance * slack) / scale,
+        "dropout_chance": math.ceil(100 * fleet.dropout_chance / slack) / 100,
+        "start_chance": math.ceil(100 * fleet.start_chance / slack) / 100,
+    }
+
+
+def _rounds_bought(config: Config, plan: PrivacyPlan, fleet: Fleet, traffic: Traffic) -> int:
+    """Counts a round of the expected size, since the real sizes are secret."""
+    assert config.run.megabytes is not None
+    started = max(1, round(plan.clients_per_round * fleet.start_chance))
+    reported = round(started * (1 - fleet.dropout_chance / fleet.start_chance))
+    reported = min(reported, plan.quorum or reported)
+    cost = sum(traffic.of_round(reported, started - reported)) / 1e6
+    rounds = math.floor(config.run.megabytes / cost + 1e-9)
+    if not 1 <= rounds <= 10**6:
+        raise UserError(
+            f"--megabytes={config.run.megabytes:g} buys {rounds} rounds at {cost:.3g} MB each. It "
+            "must buy from one to a million."
+        )
+    return rounds

@@ -1,0 +1,78 @@
+"""What may change when a run is resumed, and what is refused."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tff_adaptive.errors import UserError
+from tff_adaptive.runs.config import FLAGS, Config, overlay, with_preset
+from tff_adaptive.runs.folder import Record
+from tff_adaptive.settings import Role
+
+_MAY_CHANGE = (Role.INCIDENTAL, Role.FILE, Role.LENGTH, Role.BUDGET)
+
+
+def seed_secret(seed: int) -> bytes:
+    """Returns the secret that stands for `--seed`."""
+    return str(seed).encode()
+
+
+def resumed_config(record: Record, given: Mapping[str, Any]) -> Config:
+    """Returns the stored settings with the changes that a resume allows."""
+    asked = with_preset(given)
+    asked.pop("preset", None)
+    if asked.get("noise_multiplier") == record.noise_multiplier:
+        del asked["noise_multiplier"]  # As an extended run's flags.txt has it.
+    if "runtime" in asked:
+        asked.setdefault("ray_address", None)
+    before = Config.from_flags(record.flags)
+    for name, value in asked.items():
+        if name in ("algorithm", "server_optimizer") and value != record.flags[name]:
+            raise _changed(name, value, record.flags[name])
+    config = Config.from_flags(overlay(before.flags(), asked))
+
+    old, new = before.flags(), config.flags()
+    if (old["initial_model"] is None) != (new["initial_model"] is None):
+        raise _changed("initial_model", new["initial_model"], old["initial_model"])
+    for name in sorted(new, key=lambda name: name not in asked):
+        if new[name] != old[name] and FLAGS[name].role not in _MAY_CHANGE:
+            raise _changed(name, new[name], old[name])
+    old_budget, budget = before.privacy.budget, config.privacy.budget
+    if budget != old_budget and (budget is None or old_budget is None or budget < old_budget):
+        raise _changed("epsilon", budget, old_budget)
+    seed = config.run.seed
+    if seed is not None and seed_secret(seed).hex() != record.secret:
+        raise UserError("--seed is not the one that this run was started with. Leave it out.")
+    return config
+
+
+def check_fingerprints(record: Record, found: Mapping[str, str], config: Config) -> None:
+    """Refuses data, a model or devices other than those that the run began with."""
+    for name, fingerprint in found.items():
+        if fingerprint != record.fingerprints.get(name):
+            raise UserError(
+                f"--{name}={config.flags()[name]} has changed since this run began, so the run "
+                f"cannot be resumed. Restore the {name}, or start in a new --output_dir."
+            )
+
+
+def check_rounds(record: Record, rounds: int, config: Config) -> None:
+    """Refuses a length that the run cannot take."""
+    flag = "--rounds" if config.run.rounds else "--megabytes"
+    if rounds < record.rounds_calibrated:
+        raise UserError(
+            f"{flag} gives {rounds} rounds, and this run was started with "
+            f"{record.rounds_calibrated}. A resume can only add rounds."
+        )
+    if rounds != record.rounds_calibrated and config.server.server_schedule == "cosine":
+        raise UserError(
+            f"{flag} cannot change with --server_schedule=cosine, which ends at round "
+            f"{record.rounds_calibrated}. Train on from this run with --initial_model instead."
+        )
+
+
+def _changed(name: str, new: Any, old: Any) -> UserError:
+    was = f"without --{name}" if old is None else f"with --{name}={old}"
+    return UserError(
+        f"--{name}={new} cannot be used to resume a run that was started {was}. Leave it out, or "
+        "start in a new --output_dir."
+    )

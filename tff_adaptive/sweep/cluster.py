@@ -1,0 +1,150 @@
+"""Runs trials on Ray. The data and each trial's folder travel through Ray, so no disk is shared."""
+
+import contextlib
+import functools
+import signal
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from tff_adaptive.datasets.load import load_population
+from tff_adaptive.datasets.population import Population
+from tff_adaptive.datasets.settings import DataSettings
+from tff_adaptive.errors import UserError
+from tff_adaptive.files import replacing
+from tff_adaptive.runs import folder
+from tff_adaptive.runs.config import Config
+from tff_adaptive.runtime.ray import node
+from tff_adaptive.runtime.ray.connection import connected
+from tff_adaptive.sweep.worker import ONE_THREAD, Worker
+
+# A folder's files: their contents and modes, by their names within it.
+Files = dict[str, tuple[bytes, int]]
+
+# A trial comes home this often, which bounds what an interrupt or a lost node can cost.
+STINT_SECONDS = 300.0
+_STINTS_PER_PROCESS = 25
+_PATIENCE_SECONDS = 120
+
+
+class Cluster:
+    """Gives each trial one of Ray's cores. Ray keeps a process from one task to the next."""
+
+    def __init__(self, size: int | None, address: str | None, prepare: Callable[[], None]) -> None:
+        self._stack = contextlib.ExitStack()
+        self._stack.enter_context(connected(address, size))
+        self.size = size or max(1, int(ray.cluster_resources().get("CPU", 0)))
+        self._stint: Any = ray.remote(
+            num_cpus=1,
+            max_calls=_STINTS_PER_PROCESS,
+            max_retries=1,
+            runtime_env=node.runtime_env(ONE_THREAD),
+        )(_stint)
+        self._prepare = prepare
+        self._populations: dict[DataSettings, Any] = {}
+        self._going: dict[Any, tuple[Path, Mapping[str, Any]]] = {}
+
+    def start(self, path: Path, flags: Mapping[str, Any]) -> None:
+        data = Config.from_flags(flags).data
+        if data not in self._populations:
+            population = load_population(data)
+            _ = population.sha256  # It is kept, so no worker computes it again.
+            self._populations[data] = ray.put(population)
+        task = self._stint.remote(
+            _packed(path), flags, self._populations[data], self._prepare, STINT_SECONDS
+        )
+        self._going[task] = path, flags
+
+    def wait(self) -> tuple[Path, str]:
+        """Returns the next trial to end, and why it failed, if it did."""
+        while True:
+            task = self._next_to_end()
+            path, flags = self._going.pop(task)
+            try:
+                files, error = ray.get(task)
+            except ray.exceptions.RayError as loss:
+                cause = str(getattr(loss, "cause", loss)).strip().partition("\n")[0]
+                return path, f"Ray lost it: {type(loss).__name__}: {cause}"
+            _unpack(files, path)
+            if error is not None:
+                return path, error
+            self.start(path, flags)
+
+    def close(self) -> None:
+        with self._stack:
+            for task in self._going:
+                ray.cancel(task, force=True)
+            self._populations.clear()
+
+    def _next_to_end(self) -> Any:
+        """Waits for busy cores however long it takes, but not for a cluster that has none."""
+        last_core = time.monotonic()
+        while not (ended := ray.wait(list(self._going), timeout=1)[0]):
+            if ray.cluster_resources().get("CPU"):
+                last_core = time.monotonic()
+            elif time.monotonic() > last_core + _PATIENCE_SECONDS:
+                raise UserError(
+                    f"Ray's cluster has had no worker for {_PATIENCE_SECONDS} seconds. Add a node, "
+                    "then continue with --resume."
+                )
+        return ended[0]
+
+
+def _stint(
+    files: Files,
+    flags: Mapping[str, Any],
+    population: Population,
+    prepare: Callable[[], None],
+    seconds: float,
+) -> tuple[Files, str | None]:
+    """Trains for a while. Returns the folder, and the trial's error or None if it has to go on."""
+    end = time.monotonic() + seconds
+
+    def pause(_: object) -> None:
+        if time.monotonic() >= end:
+            raise KeyboardInterrupt
+
+    with tempfile.TemporaryDirectory(prefix="trial-") as scratch:
+        _unpack(files, Path(scratch))
+        try:
+            error = _worker(prepare).train(Path(scratch), flags, lambda _: population, pause)
+        except KeyboardInterrupt:
+            error = None
+        return _packed(Path(scratch)), error
+
+
+@functools.cache
+def _worker(prepare: Callable[[], None]) -> Worker:
+    rays_own = signal.getsignal(signal.SIGTERM)
+    prepare()
+    signal.signal(signal.SIGTERM, rays_own or signal.SIG_DFL)
+    return Worker()
+
+
+def _packed(path: Path) -> Files:
+    return {
+        str(file.relative_to(path)): (file.read_bytes(), file.stat().st_mode & 0o777)
+        for file in path.rglob("*")
+        if file.is_file()
+    }
+
+
+def _unpack(files: Files, path: Path) -> None:
+    """Writes in the order that a run does, so that a crash leaves a folder which can be resumed."""
+
+    def place(name: str) -> tuple[bool, ...]:
+        return name == folder.SUMMARY, name != folder.RECORD, name.startswith(folder.CHECKPOINTS)
+
+    for name in sorted(files, key=place):
+        content, mode = files[name]
+        file = path / name
+        file.parent.mkdir(0o700 if name.startswith(folder.CHECKPOINTS) else 0o777, exist_ok=True)
+        with replacing(file, mode) as temporary:
+            temporary.write_bytes(content)
+    for old in path.glob("*/*"):
+        if old.is_file() and str(old.relative_to(path)) not in files:
+            old.unlink()

@@ -1,0 +1,82 @@
+"""The three things that the command does: run a sweep, redraw one, and compare existing runs."""
+
+import functools
+import shlex
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tff_adaptive.errors import UserError
+from tff_adaptive.runs import folder
+from tff_adaptive.runtime import ray
+from tff_adaptive.sweep import running, store
+from tff_adaptive.sweep.description import SweepSettings
+from tff_adaptive.sweep.existing import standings_of_folders
+from tff_adaptive.sweep.grid import Sweep
+from tff_adaptive.sweep.processes import Processes
+from tff_adaptive.sweep.report import write_report
+from tff_adaptive.sweep.standings import Standing, standing_of
+
+Say = Callable[[str], None]
+
+
+def run_sweep(sweep: Sweep, settings: SweepSettings, prepare: Callable[[], None], say: Say) -> bool:
+    """Trains what is missing and reports. Returns whether every arm has a result.
+
+    `prepare` is a module's function that readies a new process for TensorFlow.
+    """
+    sweep = store.with_names(sweep)
+    counts = running.count_trials(sweep)
+    for arm, count in zip(sweep.arms, counts, strict=True):
+        title = Standing(arm.name, arm.condition, [], []).title
+        say(f"{title}: configurations {len(arm.configurations)}, trials {count}")
+    if settings.dry_run:
+        say(f"Trials in all: {sum(counts)}.")
+        return True
+    root = _destination(settings.output_dir)
+    with folder.claim(root, resume=False):
+        store.write_sweep(root, sweep)
+        say(f"Trials in all: {sum(counts)}, in {root / store.TRIALS}.")
+        try:
+            running.run_trials(root, sweep, functools.partial(_pool, settings, prepare), say)
+        except KeyboardInterrupt:
+            place = shlex.quote(str(root))
+            raise KeyboardInterrupt(f"Continue with --resume --output_dir={place}") from None
+        standings = _standings(root, sweep)
+        write_report(root, standings, say)
+    return all(any(outcome.finished for outcome in s.reported) for s in standings)
+
+
+def report_on(paths: Sequence[Path], output_dir: str | None, say: Say) -> None:
+    """Trains nothing. One sweep's folder is redrawn, and any other folders' runs are compared."""
+    if len(paths) == 1 and store.holds_sweep(paths[0]):
+        standings = _standings(paths[0], store.read_sweep(paths[0]))
+        root = _destination(output_dir or str(paths[0]))
+    else:
+        standings = standings_of_folders(paths)
+        root = _destination(output_dir)
+    if store.holds_sweep(root) and [path.resolve() for path in paths] != [root.resolve()]:
+        raise UserError(f"--output_dir={root} holds a sweep and its report. Choose another folder.")
+    root.mkdir(parents=True, exist_ok=True)
+    write_report(root, standings, say)
+
+
+def _standings(root: Path, sweep: Sweep) -> list[Standing]:
+    return [standing_of(root, sweep, arm) for arm in sweep.arms]
+
+
+def _destination(output_dir: str | None) -> Path:
+    if output_dir is None:
+        return folder.new_folder(Path("runs"))
+    root = Path(output_dir).expanduser()
+    if (root / folder.FLAGS).exists():
+        raise UserError(f"--output_dir={root} holds a single run. Choose another folder.")
+    return root
+
+
+def _pool(settings: SweepSettings, prepare: Callable[[], None]) -> running.Pool:
+    if settings.runtime == "local":
+        return Processes(settings.workers, prepare)
+    ray.check_installed()
+    from tff_adaptive.sweep.cluster import Cluster
+
+    return Cluster(settings.workers, settings.ray_address, prepare)

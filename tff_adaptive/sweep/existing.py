@@ -1,0 +1,62 @@
+"""Arranges runs that were made one by one as the arms of a comparison."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tff_adaptive.errors import UserError
+from tff_adaptive.privacy.settings import DEFAULT_EPSILON
+from tff_adaptive.runs import folder
+from tff_adaptive.runs.config import for_hashing, with_earlier_defaults
+from tff_adaptive.sweep import values
+from tff_adaptive.sweep.runs import Run
+from tff_adaptive.sweep.standings import Outcome, Standing
+
+
+def standings_of_folders(paths: Sequence[Path]) -> list[Standing]:
+    """Runs with equal settings count as seeds of one configuration. Nothing is chosen."""
+    runs = _distinct([Run.read(found) for path in paths for found in _run_folders(path)])
+    places: dict[str, str] = {}
+    settings = [_settings(run, places) for run in runs]
+    differing = [name for name in values.varying(settings) if name != "algorithm"]
+    arms: dict[tuple[str, str], dict[str, Outcome]] = {}
+    for run, flags in zip(runs, settings, strict=True):
+        apart = {n: flags[n] for n in differing if n in values.NEVER_CHOSEN and n in flags}
+        swept = {n: flags.get(n) for n in differing if n not in values.NEVER_CHOSEN}
+        outcomes = arms.setdefault((values.described(apart), flags.get("algorithm", "")), {})
+        outcomes.setdefault(repr(swept), Outcome(swept, [])).runs.append(run)
+    order = list(dict.fromkeys(condition for condition, _ in arms))
+    standings = []
+    for (condition, name), outcomes in sorted(arms.items(), key=lambda a: order.index(a[0][0])):
+        grid = list(outcomes.values())
+        standings.append(Standing(name, condition, grid, grid))
+    return standings
+
+
+def _run_folders(path: Path) -> list[Path]:
+    if not path.is_dir():
+        raise UserError(f"{path} is not a folder. Give runs' folders, or a file as --sweep={path}.")
+    found = sorted(Path(top) for top, _, files in os.walk(path) if folder.FLAGS in files)
+    if not found:
+        raise UserError(f"{path} holds no run: there is no {folder.FLAGS} in it or below it.")
+    return found
+
+
+def _distinct(runs: Sequence[Run]) -> list[Run]:
+    """A run that is named twice, or copied, would pass for a second seed and shrink the spread."""
+    distinct: dict[Any, Run] = {}
+    for run in runs:
+        identity = run.summary.get("weights_sha256") or run.path.resolve()
+        distinct.setdefault((identity, repr(run.flags)), run)
+    return list(distinct.values())
+
+
+def _settings(run: Run, places: dict[str, str]) -> dict[str, Any]:
+    """Returns the flags, so written that runs of one experiment have equal ones."""
+    flags = for_hashing(with_earlier_defaults(run.flags))
+    if not any(name in flags for name in values.BUDGET):
+        flags["epsilon"] = DEFAULT_EPSILON
+    if "data" in flags and "data_sha256" in run.summary:
+        flags["data"] = places.setdefault(run.summary["data_sha256"], flags["data"])
+    return flags

@@ -1,0 +1,102 @@
+"""The whole sweep for TensorBoard's HParams view: one row for each trial."""
+
+import shutil
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2, summary_v2
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from tff_adaptive.sweep import values
+from tff_adaptive.sweep.runs import FAILED, FINISHED, Run
+from tff_adaptive.sweep.standings import Standing
+from tff_adaptive.sweep.tables import one_line
+
+_EVENTS = "events.out.tfevents.0.sweep"
+# As in a run's own charts, the figures that the guarantee does not cover stand apart.
+_TAGS = {
+    "validation_accuracy": "unprotected/validation_accuracy",
+    "test_accuracy": "unprotected/test_accuracy",
+    "test_worst_tenth_accuracy": "unprotected/test_worst_tenth_accuracy",
+    "megabytes": "unprotected/megabytes",
+    "epsilon": "private/epsilon",
+}
+_STATUS = {FINISHED: api_pb2.STATUS_SUCCESS, FAILED: api_pb2.STATUS_FAILURE}
+
+
+def write_hparams(path: Path, standings: Sequence[Standing]) -> None:
+    """Replaces the view in the folder `path`. Its columns are the settings that differ."""
+    for old in path.glob(f"*/{_EVENTS}"):
+        shutil.rmtree(old.parent)
+    runs, rows = [], []
+    for standing in standings:
+        for stage, outcome, run in standing.trials():
+            if run.status in _STATUS:
+                row = {"arm": standing.name, "condition": standing.condition, "stage": stage}
+                rows.append(row | {"seed": run.seed} | outcome.swept | run.flags)
+                runs.append(run)
+    columns = {
+        name: _column([row.get(name) for row in rows])
+        for name in dict.fromkeys(["arm", *values.varying(rows)])
+    }
+    described = [_described(name, column) for name, column in columns.items() if column]
+    metrics = [summary_v2.Metric(tag, display_name=name) for name, tag in _TAGS.items()]
+    _write(path, [_event(summary_v2.hparams_config_pb(described, metrics))])
+    for index, run in enumerate(runs):
+        name = f"{index + 1:04d}-{one_line(run.path.resolve().name)[:100]}"
+        settings = {k: column[index] for k, column in columns.items() if column[index] is not None}
+        start = _event(summary_v2.hparams_pb(settings, trial_id=name))
+        _write(path / name, [start, *_figures(run), _event(_ending(run))])
+
+
+def _column(found: Sequence[Any]) -> list[Any]:
+    """The view filters out a row that lacks a value or has one of another type, so none may."""
+    if all(map(values.is_number, found)):
+        return [float(value) for value in found]
+    return ["none" if value is None else one_line(values.shown(value)) for value in found]
+
+
+def _described(name: str, column: Sequence[Any]) -> summary_v2.HParam:
+    if isinstance(column[0], str):
+        return summary_v2.HParam(name, summary_v2.Discrete(set(column)))
+    return summary_v2.HParam(name, summary_v2.RealInterval(min(column), max(column)))
+
+
+def _figures(run: Run) -> list[Event]:
+    """A failed run has none: the view would show its last ones as its result."""
+    if run.status != FINISHED:
+        return []
+    lines: Mapping[int, Any] = run.curve | {run.summary.get("rounds", 0): run.summary}
+    events = []
+    for number, line in lines.items():
+        known = [name for name in _TAGS if line.get(name) is not None]
+        scalars = [Summary.Value(tag=_TAGS[name], simple_value=line[name]) for name in known]
+        events.append(_event(Summary(value=scalars), number))
+    return events
+
+
+def _ending(run: Run) -> Summary:
+    ended = plugin_data_pb2.SessionEndInfo(status=_STATUS[run.status])
+    data = plugin_data_pb2.HParamsPluginData(session_end_info=ended)
+    summary = Summary()
+    value = summary.value.add(tag=metadata.SESSION_END_INFO_TAG)
+    value.metadata.ParseFromString(metadata.create_summary_metadata(data).SerializeToString())
+    value.tensor.ParseFromString(metadata.NULL_TENSOR.SerializeToString())
+    return summary
+
+
+def _event(summary: Any, step: int = 0) -> Event:
+    ours = Summary.FromString(summary.SerializeToString())
+    return Event(wall_time=time.time(), step=step, summary=ours)
+
+
+def _write(path: Path, events: Iterable[Event]) -> None:
+    path.mkdir(exist_ok=True)
+    with (path / _EVENTS).open("wb") as file:
+        writer = RecordWriter(file)
+        for event in [Event(wall_time=time.time(), file_version="brain.Event:2"), *events]:
+            writer.write(event.SerializeToString())

@@ -1,0 +1,71 @@
+"""Writes the one report of a comparison, from the runs' folders alone."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tff_adaptive.files import write_text
+from tff_adaptive.sweep import tables
+from tff_adaptive.sweep.charts import Chart, charts_of
+from tff_adaptive.sweep.hparams import write_hparams
+from tff_adaptive.sweep.plots import save_plots
+from tff_adaptive.sweep.standings import Standing, warnings_about
+from tff_adaptive.wording import tensorboard_command
+
+REPORT, PLOTS, HPARAMS = "report.md", "plots", "hparams"
+_TUNING = (
+    "Tuning is outside the privacy guarantee. Each epsilon is that of one run alone: it does not "
+    "cover the other runs, a choice among them, or the accuracies in this report."
+)
+_SEEDS = "A sweep's seeds are public, so train a model for release again, without a seed."
+
+
+def write_report(root: Path, standings: Sequence[Standing], say: Callable[[str], None]) -> None:
+    """Writes the tables, the plots and TensorBoard's view, and says what matters most."""
+    charts = charts_of(standings)
+    tables.write_csv_files(root, standings)
+    write_text(root / REPORT, _page(root, standings, charts))
+    save_plots(root / PLOTS, charts)
+    write_hparams(root / HPARAMS, standings)
+
+    say("\n" + tables.markdown(tables.results_table(standings), escape=False) + "\n")
+    if count := len(tables.trouble_table(root, standings)[1:]):
+        say(f"Warning: runs that failed or are unfinished: {count}. The report lists them.")
+    for warning in warnings_about(standings):
+        say(f"Warning: {tables.one_line(warning)}")
+    say(_TUNING)
+    say(f"Report: {root / REPORT}")
+    say(f"Every trial: {tensorboard_command(root / HPARAMS)}")
+
+
+def _page(root: Path, standings: Sequence[Standing], charts: Sequence[Chart]) -> str:
+    searched = [standing for standing in standings if standing.searched]
+    seeded = any(run.seed is not None for s in standings for _, _, run in s.trials())
+    method = (
+        "Each arm's settings were chosen on validation data, and then run on fresh seeds. Test "
+        "data played no part in the choice."
+        if searched
+        else "Every configuration is shown, and none was chosen. Choose only by validation data."
+    )
+    parts = [
+        "# Comparison",
+        tables.markdown(tables.results_table(standings)),
+        f"{method} Figures are means over the runs, ± their standard deviation, which is also the "
+        "band in each plot. The worst tenth is the test accuracy of the tenth of clients whom the "
+        "model serves worst.",
+        f"{_TUNING} {_SEEDS}" if seeded else _TUNING,
+        "As CSV: [these results](results.csv), [every configuration](configurations.csv) and "
+        "[every trial](trials.csv).",
+    ]
+    if warnings := warnings_about(standings):
+        parts += ["## Warnings", "\n".join(f"- {tables.escaped(text)}" for text in warnings)]
+    if trouble := tables.trouble_table(root, standings):
+        parts += ["## Failed and unfinished runs", tables.markdown(trouble)]
+    parts += ["## Plots"] if charts else []
+    for chart in charts:
+        place = f"{PLOTS}/{chart.name}"
+        parts += [f"{chart.caption} ([PDF]({place}.pdf)):", f"![{chart.caption}]({place}.png)"]
+    parts += ["## The search"] if searched else []
+    for standing in searched:
+        parts.append(f"### {tables.escaped(standing.title)}")
+        parts.append(tables.markdown(tables.search_table(standing)))
+    return "\n\n".join(filter(None, parts)) + "\n"

@@ -1,0 +1,78 @@
+"""One run, as its folder shows it."""
+
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any
+
+from tff_adaptive.errors import UserError
+from tff_adaptive.runs import folder, logs
+from tff_adaptive.sweep import store, values
+
+FINISHED, FAILED, UNFINISHED = "finished", "failed", "unfinished"
+FIGURES = (
+    "validation_accuracy",
+    "test_accuracy",
+    "test_worst_tenth_accuracy",
+    "epsilon",
+    "delta",
+    "noise_multiplier",
+    "rounds",
+    "megabytes",
+    "seconds_per_round",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """`summary` is empty unless the run has finished. Only a sweep knows its runs' seeds."""
+
+    path: Path
+    seed: int | None
+    summary: dict[str, Any]
+    error: str
+
+    @staticmethod
+    def read(path: Path, seed: int | None = None) -> "Run":
+        summary, error = {}, ""
+        if (path / folder.SUMMARY).exists():
+            try:
+                summary = folder.read_json(path / folder.SUMMARY)
+                folder.check_version(summary.get("format_version"), path / folder.SUMMARY)
+                summary["megabytes"] = _megabytes(summary)
+            except UserError as damage:
+                summary, error = {}, str(damage)
+        elif (path / store.FAILURE).exists():
+            error = (path / store.FAILURE).read_text("utf-8", "replace").strip()
+        return Run(path, seed, summary, error)
+
+    @property
+    def status(self) -> str:
+        return FINISHED if self.summary else FAILED if self.error else UNFINISHED
+
+    @functools.cached_property
+    def flags(self) -> dict[str, Any]:
+        """The settings in `flags.txt`, or none if the run never began."""
+        if not (self.path / folder.FLAGS).exists():
+            return {}
+        flags = {}
+        for line in (self.path / folder.FLAGS).read_text("utf-8", "replace").split("\n"):
+            name, equals, text = line.removeprefix("--").partition("=")
+            if name in values.FLAGS:
+                flags[name] = values.from_text(name, text) if equals else True
+            elif name.removeprefix("no") in values.FLAGS:
+                flags[name.removeprefix("no")] = False
+        return flags
+
+    @functools.cached_property
+    def curve(self) -> dict[int, dict[str, Any]]:
+        """The lines of `metrics.jsonl` that hold an evaluation, by round."""
+        return {
+            line["round"]: line | {"megabytes": _megabytes(line)}
+            for line in logs.read_log(self.path / folder.METRICS)
+            if line.get("test_accuracy") is not None or line.get("validation_accuracy") is not None
+        }
+
+
+def _megabytes(figures: dict[str, Any]) -> float:
+    return (figures.get("upload_bytes", 0) + figures.get("download_bytes", 0)) / 1e6

@@ -1,0 +1,57 @@
+"""The values of training flags: reading them from text, and writing them for people."""
+
+import csv
+from collections.abc import Mapping
+from typing import Any
+
+from tff_adaptive.datasets.settings import DataSettings
+from tff_adaptive.runs.config import FLAGS
+from tff_adaptive.settings import declarations
+
+DATA = tuple(declared.name for declared in declarations(DataSettings))
+BUDGET = ("epsilon", "noise_multiplier")
+NEVER_CHOSEN = (*(name for name, declared in FLAGS.items() if not declared.tunable), *DATA)
+NO_PRIVACY = "no privacy"
+
+
+def from_text(name: str, text: str) -> Any:
+    """Returns the flag's value, or else the text, which the flag's own check then refuses."""
+    kind = FLAGS[name].kind
+    if kind is tuple:
+        return tuple(next(csv.reader([text]), []))
+    if kind is bool:
+        return {"true": True, "false": False}.get(text.lower(), text)
+    try:
+        return kind(text)
+    except ValueError:
+        return text
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        return f"{value:.12g}"
+    if isinstance(value, tuple | list):
+        return ",".join(map(str, value))
+    return "default" if value is None else str(value)
+
+
+def described(values: Mapping[str, Any]) -> str:
+    """Returns settings as `name=value, name=value`."""
+    return ", ".join(
+        NO_PRIVACY
+        if (name, value) in (("noise_multiplier", 0), ("epsilon", float("inf")))
+        else f"{name}={shown(value)}"
+        for name, value in values.items()
+    )
+
+
+def varying(settings: list[dict[str, Any]]) -> list[str]:
+    """Returns the names whose value is not the same in all of `settings`."""
+    names = dict.fromkeys(name for one in settings for name in one)
+    return [name for name in names if len({shown(one.get(name)) for one in settings}) > 1]
