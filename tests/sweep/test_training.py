@@ -33,12 +33,8 @@ def models(tmp_path):
 
 
 def test_one_process_outlives_a_failure_and_its_runs_repeat(
-    sweep, table, out, charts, models, tmp_path, monkeypatch
+    sweep, table, out, charts, models, tmp_path
 ):
-    from tff_adaptive.runtime.ray.worker import process_settings
-
-    # The commands turn oneDNN on, which rounds differently, and this process may have it off.
-    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", process_settings()["TF_ENABLE_ONEDNN_OPTS"])
     flags = (*QUICK, "--rounds=2", f"--model={models}:broken,{models}:linear", "--seeds=1")
     sweep(*flags, "--workers=1")
     failed, searched, final = table("trials")

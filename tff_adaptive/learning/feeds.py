@@ -39,12 +39,29 @@ class DatasetFeed:
     ) -> Any:
         # An iterator, since `Dataset.reduce` runs each step several times more slowly.
         iterator = iter(client_input)
+
+        def next_batch() -> Any:
+            # Skips empty batches: oneDNN's convolution and pooling gradients abort on one.
+            return tf.while_loop(
+                lambda batch: tf.cond(
+                    batch.has_value(), lambda: _is_empty(batch.get_value()), lambda: False
+                ),
+                lambda _: [iterator.get_next_as_optional()],
+                [iterator.get_next_as_optional()],
+                parallel_iterations=1,
+            )[0]
+
         return tf.while_loop(
             lambda batch, _: batch.has_value(),
-            lambda batch, state: (iterator.get_next_as_optional(), step(state, batch.get_value())),
-            (iterator.get_next_as_optional(), state),
+            lambda batch, state: (next_batch(), step(state, batch.get_value())),
+            (next_batch(), state),
             parallel_iterations=1,
         )[1]
+
+
+def _is_empty(batch: Any) -> tf.Tensor:
+    parts = [part for part in tf.nest.flatten(batch) if part.shape.rank]
+    return tf.reduce_all([bool(parts), *(tf.equal(tf.shape(part)[0], 0) for part in parts)])
 
 
 @dataclasses.dataclass(frozen=True)

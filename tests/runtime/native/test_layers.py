@@ -128,9 +128,15 @@ def test_a_convolution_and_its_gradients(pair_of, image, weights, options, kerne
     shapes = [(None, *image), weights, weights[3:]]
     pair = pair_of(convolution(**options), shapes)
     assert pair.kernels == sorted(kernels)
-    for batch in (3, 1, 0) if kernels else (1,):
-        arrays = [normal(batch, *image), normal(*weights) / 10, normal(weights[3])]
-        assert_close(run_after_nans(pair, arrays), pair.stock(arrays))
+    parameters = [normal(*weights) / 10, normal(weights[3])]
+    for batch in (3, 1) if kernels else (1,):
+        arrays = [normal(batch, *image), *parameters]
+        expected = pair.stock(arrays)
+        assert_close(run_after_nans(pair, arrays), expected)
+    # oneDNN's convolution and pooling gradients abort on an empty batch, so only ours get one.
+    if kernels and ("pool" in options) == ("pool" in kernels):
+        expected = [each[:0] for each in expected[:2]] + list(map(np.zeros_like, parameters))
+        assert_close(run_after_nans(pair, [normal(0, *image), *parameters]), expected)
 
 
 @pytest.mark.parametrize(
