@@ -90,6 +90,12 @@ def test_many_libraries_stay_apart_and_keep_no_file_open():
     assert len(os.listdir("/proc/self/fd")) <= before
 
 
+def test_libraries_load_in_a_python_without_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    libraries.build(["int tff_adaptive_test_conda(void) { return 311; }"])
+    assert ctypes.CDLL(None).tff_adaptive_test_conda() == 311
+
+
 def test_another_build_in_the_same_process_does_not_define_the_ops_again(pair_of):
     source = libraries.source_of("op")
     assert len(set(libraries.build([source, f"{source}\nint from_another_compiler;"]))) == 2

@@ -29,6 +29,7 @@ _FLAGS = (
     "-shared",
     "-fPIC",
 )
+_MFD_CLOEXEC = 1
 _loaded: set[bytes] = set()
 _loading = threading.Lock()
 
@@ -70,13 +71,21 @@ def load(libraries: Iterable[bytes]) -> None:
 
 def _open(library: bytes) -> None:
     """Loads from memory, since the temporary folder may forbid running what it holds."""
-    with open(os.memfd_create("kernels"), "wb") as file, tempfile.TemporaryDirectory() as folder:
+    with open(_memory_file(), "wb") as file, tempfile.TemporaryDirectory() as folder:
         file.write(library)
         file.flush()
         # The loader knows a library by its path, and the descriptor's number will be used again.
         link = Path(folder) / f"{len(_loaded)}.so"
         link.symlink_to(f"/proc/self/fd/{file.fileno()}")
         ctypes.CDLL(str(link), ctypes.RTLD_GLOBAL)
+
+
+def _memory_file() -> int:
+    """Returns the descriptor of a file in memory. conda-forge's Python lacks `os.memfd_create`."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"kernels", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 @functools.cache
