@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.core.protobuf import config_pb2
 
+from tff_adaptive import tf_internals
 from tff_adaptive.errors import UserError
 from tff_adaptive.runtime.native import libraries
 
@@ -23,7 +23,7 @@ _LIBM = ctypes.PyDLL("libm.so.6") if platform.machine() == "x86_64" else None
 def allow_single_threaded_kernels() -> None:
     """Lets each graph have a thread pool of its own size. Works until TensorFlow first computes.
 
-    Otherwise all graphs share one pool of every core, and clients side by side fight over it.
+    Otherwise all graphs share one pool of every core, and concurrent clients compete for it.
     """
     os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "1")
 
@@ -63,9 +63,8 @@ class Runner:
                 tf.compat.v1.GraphDef.FromString(graph.definition), name=""
             )
         self._session = tf.compat.v1.Session(graph=imported, config=_config())
-        options = config_pb2.CallableOptions(feed=graph.inputs, fetch=graph.outputs)
         # `Session.run` spends longer on its arguments than a small client spends on training.
-        self._call = self._session._make_callable_from_options(options)
+        self._call = tf_internals.session_callable(self._session, graph.inputs, graph.outputs)
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         if self._call is None:
@@ -90,8 +89,8 @@ def _denormals_flushed() -> Iterator[None]:
         _LIBM.fesetenv(before)
 
 
-def _config() -> config_pb2.ConfigProto:
-    config = config_pb2.ConfigProto(
+def _config() -> tf.compat.v1.ConfigProto:
+    config = tf.compat.v1.ConfigProto(
         inter_op_parallelism_threads=-1,
         intra_op_parallelism_threads=1,
         allow_soft_placement=True,

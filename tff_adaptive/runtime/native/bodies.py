@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework import op_def_registry
+
+from tff_adaptive import tf_internals
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 # A FunctionDef and a NodeDef. In a function, a tensor is an argument's name or `node:output:index`,
@@ -157,5 +158,5 @@ class Body:
 
 
 def _has_effects(node: Node) -> bool:
-    definition = op_def_registry.get(node.op)
+    definition = tf_internals.op_definition(node.op)
     return definition is None or definition.is_stateful

@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
-from tensorflow.python.framework import function_def_to_graph
-from tensorflow.python.ops import handle_data_util
 
+from tff_adaptive import tf_internals
 from tff_adaptive.runtime.native import bodies
 
 
@@ -23,15 +22,15 @@ Specs = Callable[[str], Spec]
 
 def spec_of(tensor: tf.Tensor) -> Spec:
     if tensor.dtype == tf.resource and tensor.op.type in ("VarHandleOp", "Identity"):
-        for held in handle_data_util.get_resource_handle_data(tensor).shape_and_type:
-            return Spec(tf.as_dtype(held.dtype), tf.TensorShape(held.shape), is_variable=True)
+        for held in tf_internals.resource_specs(tensor):
+            return Spec(held.dtype, held.shape, is_variable=True)
     return Spec(tensor.dtype, tensor.shape)
 
 
 def infer(function: bodies.Function, arguments: Sequence[Spec], scratch: tf.Graph) -> Specs:
     """Returns a lookup of `function`'s tensors. `scratch` has its callees, and gains nodes."""
     with scratch.as_default():
-        graph, flat = function_def_to_graph.function_def_to_graph_def(function)
+        graph, flat = tf_internals.function_to_graph_def(function)
         for node, argument in zip(graph.node, arguments, strict=False):  # These come first.
             node.attr.pop("_class", None)  # Placement beside a node of the caller's.
             node.attr["shape"].shape.CopyFrom(argument.shape.as_proto())

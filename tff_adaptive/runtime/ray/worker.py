@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.util import _pywrap_util_port
 
 import tff_adaptive
+from tff_adaptive import tf_internals
 from tff_adaptive.runtime import blocks, graphs
 from tff_adaptive.runtime.process import tune_process
 
@@ -99,4 +99,4 @@ def process_settings() -> dict[str, str]:
     """Returns the environment that makes another process compute as this one does."""
     shared = {name: text for name, text in os.environ.items() if name.startswith(_SHARED_SETTINGS)}
     # As it is, not as it was asked for: TensorFlow read the setting when it was imported.
-    return shared | {"TF_ENABLE_ONEDNN_OPTS": str(int(_pywrap_util_port.IsMklEnabled()))}
+    return shared | {"TF_ENABLE_ONEDNN_OPTS": str(int(tf_internals.is_onednn_enabled()))}

@@ -1,0 +1,49 @@
+"""Every use of TensorFlow's private API. `tests/test_tf_internals.py` fails if one changes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.protobuf import config_pb2
+from tensorflow.python.framework import function_def_to_graph, op_def_registry
+from tensorflow.python.ops import handle_data_util
+from tensorflow.python.util import _pywrap_util_port
+
+
+def call_with_captures(
+    function: Any, arguments: Sequence[tf.Tensor], captures: Sequence[tf.Tensor]
+) -> Any:
+    """Calls a concrete function on flat arguments, with `captures` for its `captured_inputs`."""
+    return function._call_flat(list(arguments), list(captures))
+
+
+def session_callable(
+    session: tf.compat.v1.Session, feeds: Sequence[str], fetches: Sequence[str]
+) -> Callable[..., list[Any]]:
+    """Returns a function from arrays for the tensors `feeds` to the values of `fetches`."""
+    options = config_pb2.CallableOptions(feed=feeds, fetch=fetches)
+    return session._make_callable_from_options(options)
+
+
+def op_definition(name: str) -> Any:
+    """Returns the `OpDef` of a registered op, or None."""
+    return op_def_registry.get(name)
+
+
+def function_to_graph_def(function: Any) -> tuple[tf.compat.v1.GraphDef, dict[str, str]]:
+    """Returns a `FunctionDef` as a graph, and the graph's name for each of the function's tensors.
+
+    The graph's first nodes are placeholders for the function's arguments, in order.
+    """
+    return function_def_to_graph.function_def_to_graph_def(function)
+
+
+def resource_specs(handle: tf.Tensor) -> list[tf.TensorSpec]:
+    """Returns the shapes and types that a resource holds, as far as its graph knows them."""
+    held = handle_data_util.get_resource_handle_data(handle).shape_and_type
+    return [tf.TensorSpec(tf.TensorShape(each.shape), each.dtype) for each in held]
+
+
+def is_onednn_enabled() -> bool:
+    """Returns whether this process computes with oneDNN."""
+    return _pywrap_util_port.IsMklEnabled()
