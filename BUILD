@@ -7,6 +7,7 @@ py_library(
     name = "tff_adaptive",
     srcs = glob(["tff_adaptive/**/*.py"]),
     data = [
+        "tff_adaptive/__init__.pyi",
         "tff_adaptive/datasets/sample.npz",
         "tff_adaptive/py.typed",
     ] + glob(["tff_adaptive/runtime/native/c/*"]),

@@ -1,0 +1,18 @@
+# The public interface: `__init__.py` reads its names from here.
+
+from .aggregation.compression import CompressedSumFactory as CompressedSumFactory
+from .aggregation.private import build_private_aggregator as build_private_aggregator
+from .aggregation.secure_sum import SecureFixedPointSumFactory as SecureFixedPointSumFactory
+from .datasets.population import Population as Population
+from .learning.algorithms import build_fadabound as build_fadabound
+from .learning.algorithms import build_fadam as build_fadam
+from .learning.algorithms import build_fedavg as build_fedavg
+from .learning.client_work import build_client_work as build_client_work
+from .optimizers.keras_adabound import AdaBound as AdaBound
+from .optimizers.tff_adabound import build_adabound as build_adabound
+from .participation.fleet import build_fleet as build_fleet
+from .privacy.plan import PrivacyPlan as PrivacyPlan
+from .runs.api import train as train
+from .runtime.local import set_local_execution_context as set_local_execution_context
+
+__version__: str
