@@ -19,7 +19,7 @@ class Rig:
         base = {"population": 50, "clients_per_round": 4, "rounds": 3, "sampling": "fixed"}
         self.plan = PrivacyPlan(**{**base, "noise_multiplier": 1, "clip_norm": 2, **settings})
         halves = OrderedDict(z=(np.float32, [60, 50]), a=(np.float32, [3000]))
-        self.process = build_private_aggregator(self.plan).create_keyed(tff.to_type(halves))
+        self.process = build_private_aggregator(self.plan).create(tff.to_type(halves), keyed=True)
         self.start = with_keys(self.process.initialize(), derive_key(b"n"), derive_key(b"p"))
 
     def run(self, updates, state=None, asked=4, round_number=0):

@@ -14,6 +14,8 @@ from tff_adaptive.aggregation.private import build_private_aggregator, with_keys
 from tff_adaptive.keys import derive_key
 from tff_adaptive.privacy import queries
 from tff_adaptive.privacy.plan import PrivacyPlan
+from tff_adaptive.runtime import secure_sums
+from tff_adaptive.secagg.session import Bounds
 
 SECURE = {"secure_aggregation": True}
 DISTRIBUTED = {**SECURE, "noise_at": "distributed"}
@@ -181,3 +183,17 @@ def test_planted_faults_are_caught(new_rig, monkeypatch, owner, name, fault, cau
     rig = new_rig(**FIXED_CLIP)
     with pytest.raises(AssertionError, match=f"^{caught_by}"):
         check_mechanism(rig)
+
+
+def test_the_masks_withstand_the_bounds_in_the_plan(new_rig, monkeypatch):
+    rig = new_rig(**SECURE, max_dropout_fraction=0.25, max_colluding_fraction=0.6)
+    seen, session = [], secure_sums.Session
+    monkeypatch.setattr(secure_sums, "Session", lambda *a: seen.append(a[2]) or session(*a))
+    rig.run([rig.update(1)] * 4)
+    assert seen == [Bounds(max_dropout_fraction=0.25, max_colluding_fraction=0.6)]
+
+
+def test_the_released_name_for_a_keyed_process_still_works(rig_for):
+    factory = build_private_aggregator(rig_for().plan)
+    types = factory.create_keyed(VECTOR).next.type_signature.parameter
+    assert len(types) == 3 and types[2].member == private.TICKET_TYPE

@@ -103,3 +103,14 @@ def test_the_script_imports_no_more_than_it_needs(flags, printed, unwanted):
     command = [sys.executable, "-X", "importtime", ROOT / "bin/privacy.py", *flags]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert printed in done.stdout and unwanted not in done.stderr
+
+
+def test_rounds_with_version_1_noise_are_named_and_keep_their_epsilon():
+    plan = plan_with()
+    assert "Caveat" not in report(plan)
+    assert "noise was used in rounds 1 to 3 of this run." in report(plan, old_noise_rounds=3)
+    earlier = [plan.describe(5), plan.describe(60) | {"old_noise_rounds": 60}]
+    assert "rounds 1 to 60 of earlier run 2." in report(plan, earlier_plans=earlier)
+    assert plan.epsilon_with(earlier, 35)[0] == pytest.approx(plan.epsilon_after(100), abs=2e-4)
+    skellam = plan_with(noise_at="distributed", secure_aggregation=True)
+    assert "Caveat" not in report(skellam, old_noise_rounds=3)

@@ -15,10 +15,15 @@ from tff_adaptive.privacy.plan import PrivacyPlan
 
 
 class Round(NamedTuple):
-    """All that is broadcast."""
+    """All that is broadcast.
+
+    `mask_bounds` holds the fractions of clients that may drop out and that may collude. Our
+    runtimes look for a broadcast value of this name, and size secure aggregation's masks by it.
+    """
 
     clip_norm: tf.Tensor
     rotation_key: tf.Tensor
+    mask_bounds: tf.Tensor
 
 
 class Message(NamedTuple):
@@ -131,10 +136,10 @@ class _SharedGrid(_Gaussian):
         count = count / 2 if self._masks_bit else count
         step = self._step(public)
         norm = public.clip_norm if encoding.is_local(self._plan) else self._grid.norm_bound * step
-        noised = self._noised(tf.cast(integers, tf.float32) * step, count, norm, key, "server")
-        return noised._replace(
-            total=vectors.unrotate(noised.total, public.rotation_key, self._size)
-        )
+        rotated = tf.cast(integers, tf.float64) * tf.cast(step, tf.float64)
+        noised = self._noised(rotated, count, norm, key, "server")
+        rotated = tf.cast(noised.total, tf.float32)
+        return noised._replace(total=vectors.unrotate(rotated, public.rotation_key, self._size))
 
     def _step(self, public: Round) -> tf.Tensor:
         return public.clip_norm / self._grid.clip_steps

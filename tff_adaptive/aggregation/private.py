@@ -57,20 +57,19 @@ class PrivateMeanFactory(tff.aggregators.UnweightedAggregationFactory):
             raise TypeError(f"Expected a PrivacyPlan, not {type(plan).__name__}.")
         self.plan = plan
 
-    def create(self, value_type: tff.Type) -> tff.templates.AggregationProcess:
-        """Returns a process with `next(state, value)`.
+    def create(self, value_type: tff.Type, keyed: bool = False) -> tff.templates.AggregationProcess:
+        """Returns a process with `next(state, value)`. The server's noise follows from the state.
 
-        Clients' draws are fresh at every call. The server's noise follows from the state.
+        Args:
+          keyed: If false, clients draw fresh randomness at every call. If true, the process is
+            repeatable and has `next(state, value, ticket)`. Each client's ticket, of `TICKET_TYPE`,
+            holds a secret key that is new in each round, and the number of clients sampled.
         """
-        return _process(_Steps(self.plan, value_type), value_type, keyed=False)
+        return _process(_Steps(self.plan, value_type), value_type, keyed)
 
     def create_keyed(self, value_type: tff.Type) -> tff.templates.AggregationProcess:
-        """Returns a repeatable process with `next(state, value, ticket)`.
-
-        Each client's ticket, of `TICKET_TYPE`, has a secret key that is new in each round, and the
-        number of clients that were drawn in that round.
-        """
-        return _process(_Steps(self.plan, value_type), value_type, keyed=True)
+        """The same as `create(value_type, keyed=True)`."""
+        return self.create(value_type, keyed=True)
 
 
 class _Steps:
@@ -87,7 +86,9 @@ class _Steps:
         return OrderedDict(clip_norm=clip_norm, noise_key=fresh_key(), public_key=fresh_key())
 
     def announce(self, state: Any) -> Round:
-        return Round(state["clip_norm"], split_key(state["public_key"], 2)[0])
+        bounds = [self.plan.max_dropout_fraction, self.plan.max_colluding_fraction]
+        rotation_key = split_key(state["public_key"], 2)[0]
+        return Round(state["clip_norm"], rotation_key, tf.constant(bounds, tf.float64))
 
     def fresh_ticket(self) -> Any:
         plan = self.plan

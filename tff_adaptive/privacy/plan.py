@@ -20,6 +20,8 @@ from tff_adaptive.settings import declarations
 # Set in an earlier plan whose clients held this run's examples, but divided otherwise. One client
 # of this run was then part of many, and that plan's epsilon says nothing of it.
 REGROUPED = "regrouped"
+# In an earlier plan: how many of its first rounds had version 1's Gaussian noise.
+OLD_NOISE_ROUNDS = "old_noise_rounds"
 _MOST_ROUNDS = 1_000_000
 
 
@@ -221,7 +223,8 @@ class PrivacyPlan(PrivacySettings, PlanSizes):
         if any(REGROUPED in plan for plan in earlier_plans):
             return None, False
         try:
-            runs = [(PrivacyPlan(**p), p["rounds"]) for p in earlier_plans if p["rounds"]]
+            stored = [{k: v for k, v in p.items() if k != OLD_NOISE_ROUNDS} for p in earlier_plans]
+            runs = [(PrivacyPlan(**p), p["rounds"]) for p in stored if p["rounds"]]
         except (KeyError, TypeError) as error:
             raise UserError(f"An earlier run's privacy plan cannot be read: {error}.") from None
         runs.append((self, rounds))

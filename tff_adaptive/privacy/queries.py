@@ -10,6 +10,7 @@ import dp_accounting
 import tensorflow as tf
 import tensorflow_privacy as tfp
 
+from tff_adaptive.privacy import normal
 from tff_adaptive.privacy.graph_keys import split_key
 
 
@@ -20,7 +21,7 @@ class KeyedState(NamedTuple):
 
 
 class KeyedGaussianSumQuery(tfp.GaussianSumQuery):
-    """Clips each record and adds Gaussian noise to their sum."""
+    """Clips each record and adds Gaussian noise to their sum. The result is float32."""
 
     def __init__(self, l2_norm_clip: Any, stddev: Any, key: tf.Tensor) -> None:
         super().__init__(l2_norm_clip, stddev)
@@ -31,13 +32,12 @@ class KeyedGaussianSumQuery(tfp.GaussianSumQuery):
         return KeyedState(clip, stddev, self._key)
 
     def get_noised_result(self, sample_state: Any, global_state: KeyedState) -> tuple[Any, ...]:
-        def noise(like: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
-            return tf.random.stateless_normal(
-                tf.shape(like), key, stddev=global_state.stddev, alg="philox"
-            )
+        def add(total: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
+            unit_noise = normal.standard_normal(total.shape, key)
+            return normal.add_noise(total, global_state.stddev, unit_noise)
 
         event = dp_accounting.GaussianDpEvent(global_state.stddev / global_state.l2_norm_clip)
-        return *_add_noise(sample_state, global_state, noise), event
+        return *_add_noise(sample_state, global_state, add), event
 
 
 class KeyedSkellamSumQuery(tfp.SumAggregationDPQuery):
@@ -56,12 +56,12 @@ class KeyedSkellamSumQuery(tfp.SumAggregationDPQuery):
     def get_noised_result(self, sample_state: Any, global_state: KeyedState) -> tuple[Any, ...]:
         rate = global_state.stddev**2 / 2
 
-        def noise(like: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
-            shape = tf.concat([[2], tf.shape(like)], 0)
+        def add(total: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
+            shape = tf.concat([[2], tf.shape(total)], 0)
             up, down = tf.unstack(tf.random.stateless_poisson(shape, key, rate, tf.int64), 2)
-            return tf.ensure_shape(up - down, like.shape)
+            return total + tf.ensure_shape(up - down, total.shape)
 
-        return *_add_noise(sample_state, global_state, noise), dp_accounting.UnsupportedDpEvent()
+        return *_add_noise(sample_state, global_state, add), dp_accounting.UnsupportedDpEvent()
 
 
 class _NoisedCountQuantileQuery(tfp.QuantileEstimatorQuery):
@@ -84,8 +84,8 @@ def next_clip_norm(
     return noised(query, noised_count)
 
 
-def _add_noise(total: Any, state: KeyedState, noise: Any) -> tuple[Any, KeyedState]:
+def _add_noise(total: Any, state: KeyedState, add: Any) -> tuple[Any, KeyedState]:
     tensors = tf.nest.flatten(total)
     next_key, *keys = split_key(state.key, len(tensors) + 1)
-    sums = [tensor + noise(tensor, key) for tensor, key in zip(tensors, keys, strict=True)]
+    sums = [add(tensor, key) for tensor, key in zip(tensors, keys, strict=True)]
     return tf.nest.pack_sequence_as(total, sums), state._replace(key=next_key)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tff_adaptive.privacy.plan import REGROUPED, PrivacyPlan
+from tff_adaptive.privacy.plan import OLD_NOISE_ROUNDS, REGROUPED, PrivacyPlan
 from tff_adaptive.wording import counted
 
 _REFERENCES = {
@@ -91,11 +91,13 @@ def privacy_report(
     earlier_plans: Sequence[Mapping[str, Any]] = (),
     from_elsewhere: bool = False,
     masks_skipped: bool = False,
+    old_noise_rounds: int = 0,
 ) -> str:
     """Returns privacy.md. `notes` are sentences of plain text, each made a condition.
 
     `earlier_plans` come from `PrivacyPlan.describe`, for the runs that made `initial_model`.
     `from_elsewhere` says that those runs in turn began from a model with no known history.
+    `old_noise_rounds` is how many of this run's first rounds had version 1's Gaussian noise.
     """
     if not plan.is_private:
         parts = [
@@ -136,6 +138,9 @@ def privacy_report(
         "# Privacy",
         _guarantee(plan, rounds_run),
         *_warm_start(plan, rounds_run, initial_model, earlier_plans, from_elsewhere),
+        *_old_noise(
+            plan.describe(rounds_run) | {OLD_NOISE_ROUNDS: old_noise_rounds}, earlier_plans
+        ),
         _table(plan, rounds_run),
         "## Mechanism",
         *_mechanism(plan, rounds_run),
@@ -177,7 +182,12 @@ def _delta_warning(plan: PrivacyPlan) -> list[str]:
 def _neighbours(plan: PrivacyPlan) -> str:
     if plan.noise_at == "client":
         return "replacing one client's data"
-    return "replacing one client" if plan.sampling == "fixed" else "adding or removing one client"
+    if plan.sampling == "fixed":
+        return "replacing one client"
+    return (
+        "replacing one client with a placeholder that never reports, which is accounted as adding "
+        "or removing one client"
+    )
 
 
 def _guarantee(plan: PrivacyPlan, rounds: int) -> str:
@@ -186,7 +196,7 @@ def _guarantee(plan: PrivacyPlan, rounds: int) -> str:
         f"After {counted(rounds, 'round')}, the training satisfies "
         f"**differential privacy with epsilon "
         f"{epsilon} and delta {plan.delta:g}**. The unit is one client with all its examples, and "
-        f"neighbouring populations differ by {_neighbours(plan)}. "
+        f"neighbouring populations have the same size and differ by {_neighbours(plan)}. "
     )
     if plan.noise_at == "client":
         return text + (
@@ -246,6 +256,24 @@ def _warm_start(
         f"{start}. Composed with the {len(earlier)} earlier private run(s) that made it, taken to "
         f"be on the same clients, the final model has **epsilon {format_epsilon(total)}** at delta "
         f"{plan.delta:g}. This is the figure to quote.{relation}"
+    ]
+
+
+def _old_noise(this_run: Mapping[str, Any], earlier: Sequence[Mapping[str, Any]]) -> list[str]:
+    places = []
+    for position, run in enumerate([*earlier, this_run], 1):
+        count = min(run.get(OLD_NOISE_ROUNDS, 0), run["rounds"])
+        if count and run["noise_multiplier"] and run["noise_at"] != "distributed":
+            name = "this run" if run is this_run else f"earlier run {position}"
+            places.append(f"{'round 1' if count == 1 else f'rounds 1 to {count}'} of {name}")
+    if not places:
+        return []
+    return [
+        f"**Caveat: version 1's noise was used in {', and in '.join(places)}.** Its floating-point "
+        "Gaussian sampler had a hard edge and a visible grid, from which someone who sees the "
+        "exact result of such a round may tell whether a client took part. Epsilon is stated as "
+        "if that noise had been exactly Gaussian. All other rounds have the corrected noise. To "
+        "remove this caveat, train again from the start."
     ]
 
 

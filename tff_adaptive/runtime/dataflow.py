@@ -21,6 +21,7 @@ from tff_adaptive.runtime.errors import UnsupportedComputation
 from tff_adaptive.runtime.values import leaf_types
 
 _Build = Callable[[list[tf.Tensor]], Sequence[tf.Tensor]]
+_MASK_BOUNDS = ("mask_bounds", tff.TensorType(np.float64, [2]))
 
 
 class Phase(enum.IntEnum):
@@ -103,6 +104,8 @@ class Dataflow:
     def __init__(self, computation: tff.Computation) -> None:
         self.fold = Fold()
         self.secure_sums: list[SecureSum] = []
+        # Broadcast values named `mask_bounds`: the fractions that may drop out and may collude.
+        self.mask_bounds: list[Leaf] = []
         self._at_clients = False
         spec = computation.type_signature.parameter
         argument = None if spec is None else _fed(spec, Phase.BEFORE)
@@ -160,6 +163,11 @@ class Dataflow:
 
     def _intrinsic(self, uri: str, signature: tff.FunctionType, argument: Any) -> Any:
         name = uri.removeprefix("federated_")
+        if name == "broadcast" and isinstance(signature.result.member, tff.StructType):
+            fields = zip(
+                tff.structure.iter_elements(signature.result.member), argument, strict=True
+            )
+            self.mask_bounds += [value for field, value in fields if field == _MASK_BOUNDS]
         if name == "broadcast" or name.startswith(("zip_at_", "value_at_")):
             return argument
         if name in ("apply", "map_all_equal"):

@@ -78,7 +78,8 @@ class ExecutionContext(tff.framework.SyncContext):
 
     Args:
       workers: Where the clients run.
-      masks: What the secure sums' masks must withstand. None skips the masks.
+      masks: What the secure sums' masks must withstand, unless a computation states its own
+        bounds, as a private aggregator does. None skips the masks.
       native_kernels: Whether clients train with compiled kernels, where those can be had.
       say: Is told once if they cannot.
     """
@@ -128,9 +129,10 @@ class ExecutionContext(tff.framework.SyncContext):
         fold = program.flow.fold
         cohorts = [each for each, _ in arguments.clients if isinstance(each, Cohort)]
         dropped = max((cohort.dropped for cohort in cohorts), default=0)
-        secure = SecureSums(
-            program.flow.secure_sums, known, arguments.cohort_size, dropped, self._masks
-        )
+        masks, stated = self._masks, [known[leaf].tolist() for leaf in program.flow.mask_bounds]
+        if masks is not None and stated:
+            masks = Bounds(*map(max, zip(*stated, strict=True)))
+        secure = SecureSums(program.flow.secure_sums, known, arguments.cohort_size, dropped, masks)
         zero = [known[leaf] for leaf in fold.zero]
         task = blocks.Task([known[leaf] for leaf in program.broadcast], zero, secure.rings)
 
@@ -153,8 +155,9 @@ def set_local_execution_context(*, workers: int | None = None, native_kernels: b
 
     It opens no port and starts no process. Any computation that makes one pass over the clients
     runs, as every round of `tff.learning` does; another raises a `ValueError` that says why.
-    Secure sums are carried out with real masks. For full speed, call this before TensorFlow
-    computes anything.
+    Secure sums are carried out with real masks, which withstand the fractions of dropped and
+    colluding clients in the aggregator's `PrivacyPlan`, or else a third and a twentieth. For full
+    speed, call this before TensorFlow computes anything.
 
     Args:
       workers: How many clients run at once. The default is one for each core.

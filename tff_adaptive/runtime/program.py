@@ -47,7 +47,7 @@ class Program:
         late = [leaf for leaf in flow.result if leaf.phase is Phase.AFTER and leaf.step]
         self.after = Stage(kept + fold.total + [each.total for each in secure], late)
         wanted = self.broadcast + merge_constants + kept + fold.zero
-        wanted += [each.parameter for each in secure]
+        wanted += [each.parameter for each in secure] + flow.mask_bounds
         self.before = Stage(self.server_inputs, _unique(leaf for leaf in wanted if leaf.step))
 
 
