@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import signal
+import time
 
 import pytest
 
@@ -57,8 +58,16 @@ def test_a_killed_process_costs_only_its_own_trial(tmp_path):
     pool = processes.Processes(1, startup.prepare)
     try:
         pool.start(tmp_path, {})
+        while not (tmp_path / "log.txt").exists():
+            time.sleep(0.01)
         os.kill(multiprocessing.active_children()[0].pid, signal.SIGKILL)
         assert "signal 9" in pool.wait()[1]
+        pool.start(tmp_path, {"rounds": 0})
+        assert "--rounds=0" in pool.wait()[1]
+
+        os.kill(multiprocessing.active_children()[0].pid, signal.SIGKILL)  # Between two trials.
+        while pool._idle[0].active:
+            time.sleep(0.01)
         pool.start(tmp_path, {"rounds": 0})
         assert "--rounds=0" in pool.wait()[1]
     finally:
@@ -80,13 +89,13 @@ def test_a_process_that_has_grown_is_ended(tmp_path, monkeypatch):
         pool.close()
 
 
-def test_a_trial_on_ray_comes_home_between_stints(
+def test_a_trial_on_ray_returns_its_folder_between_segments(
     private_network, sweep, table, out, charts, models, tmp_path, monkeypatch
 ):
     pytest.importorskip("ray")
     from tff_adaptive.sweep import cluster
 
-    monkeypatch.setattr(cluster, "STINT_SECONDS", 0)
+    monkeypatch.setattr(cluster, "SEGMENT_SECONDS", 0)
     sweep(*QUICK, "--rounds=1", f"--model={models}:linear", "--seeds=1", "--runtime=ray")
     (trial,) = table("trials")
     run = out / trial["folder"]

@@ -1,5 +1,6 @@
 """What every command shares: flags made from settings, help, and errors without a traceback."""
 
+import contextlib
 import difflib
 import os
 import signal
@@ -11,6 +12,7 @@ from typing import Any, NoReturn, TypeVar
 from absl import flags
 
 from tff_adaptive.errors import UserError
+from tff_adaptive.runtime.signals import interruptible
 from tff_adaptive.settings import Declaration, Settings, declarations
 
 _S = TypeVar("_S", bound=Settings)
@@ -58,7 +60,8 @@ def build(group: type[_S], given: Mapping[str, Any]) -> _S:
 def run(action: Callable[[list[str]], None]) -> NoReturn:
     """Runs `action` on the command line's arguments and exits with a fitting status."""
     try:
-        action(sys.argv[1:])
+        with interruptible():
+            action(sys.argv[1:])
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader left, as `| head` does. Python would otherwise complain again at exit.
@@ -68,7 +71,8 @@ def run(action: Callable[[list[str]], None]) -> NoReturn:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)
     except KeyboardInterrupt as interrupt:
-        print(f"Interrupted. {interrupt}".strip(), file=sys.stderr)
+        with contextlib.suppress(OSError):  # After a hang-up, the terminal is gone.
+            print(f"Interrupted. {interrupt}".strip(), file=sys.stderr)
         sys.exit(128 + signal.SIGINT)
     sys.exit(0)
 

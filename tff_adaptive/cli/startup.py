@@ -2,17 +2,15 @@
 
 import logging
 import os
-import signal
 import warnings
 
 from tff_adaptive.runtime.process import tune_process
 
 
 def prepare() -> None:
-    """Tunes the process, quiets TensorFlow, and lets SIGTERM save a run as Ctrl-C does."""
+    """Tunes the process and silences TensorFlow's logging."""
     tune_process()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     for library in ("tensorflow", "absl"):
         logging.getLogger(library).addFilter(lambda record: record.levelno >= logging.ERROR)
     warnings.filterwarnings("ignore", module="tensorflow|keras|jax")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import signal
 import tempfile
 import time
 from collections.abc import Callable, Mapping
@@ -25,9 +24,9 @@ from tff_adaptive.sweep.worker import ONE_THREAD, Worker
 # A folder's files: their contents and modes, by their names within it.
 Files = dict[str, tuple[bytes, int]]
 
-# A trial comes home this often, which bounds what an interrupt or a lost node can cost.
-STINT_SECONDS = 300.0
-_STINTS_PER_PROCESS = 25
+# A trial's folder returns to the driver this often, so an interrupt or a lost node costs no more.
+SEGMENT_SECONDS = 300.0
+_SEGMENTS_PER_PROCESS = 25
 _PATIENCE_SECONDS = 120
 
 
@@ -38,15 +37,15 @@ class Cluster:
         self._stack = contextlib.ExitStack()
         self._stack.enter_context(connected(address, size))
         self.size = size or max(1, int(ray.cluster_resources().get("CPU", 0)))
-        self._stint: Any = ray.remote(
+        self._segment: Any = ray.remote(
             num_cpus=1,
-            max_calls=_STINTS_PER_PROCESS,
+            max_calls=_SEGMENTS_PER_PROCESS,
             max_retries=1,
             runtime_env=node.runtime_env(ONE_THREAD),
-        )(_stint)
+        )(_segment)
         self._prepare = prepare
         self._populations: dict[DataSettings, Any] = {}
-        self._going: dict[Any, tuple[Path, Mapping[str, Any]]] = {}
+        self._running: dict[Any, tuple[Path, Mapping[str, Any]]] = {}
 
     def start(self, path: Path, flags: Mapping[str, Any]) -> None:
         data = Config.from_flags(flags).data
@@ -54,21 +53,21 @@ class Cluster:
             population = load_population(data)
             _ = population.sha256  # It is kept, so no worker computes it again.
             self._populations[data] = ray.put(population)
-        task = self._stint.remote(
-            _packed(path), flags, self._populations[data], self._prepare, STINT_SECONDS
+        task = self._segment.remote(
+            _packed(path), flags, self._populations[data], self._prepare, SEGMENT_SECONDS
         )
-        self._going[task] = path, flags
+        self._running[task] = path, flags
 
     def wait(self) -> tuple[Path, str]:
         """Returns the next trial to end, and why it failed, if it did."""
         while True:
             task = self._next_to_end()
-            path, flags = self._going.pop(task)
+            path, flags = self._running.pop(task)
             try:
                 files, error = ray.get(task)
             except ray.exceptions.RayError as loss:
                 cause = str(getattr(loss, "cause", loss)).strip().partition("\n")[0]
-                return path, f"Ray lost it: {type(loss).__name__}: {cause}"
+                return path, f"Its Ray worker failed: {type(loss).__name__}: {cause}"
             _unpack(files, path)
             if error is not None:
                 return path, error
@@ -76,14 +75,14 @@ class Cluster:
 
     def close(self) -> None:
         with self._stack:
-            for task in self._going:
+            for task in self._running:
                 ray.cancel(task, force=True)
             self._populations.clear()
 
     def _next_to_end(self) -> Any:
         """Waits for busy cores however long it takes, but not for a cluster that has none."""
         last_core = time.monotonic()
-        while not (ended := ray.wait(list(self._going), timeout=1)[0]):
+        while not (ended := ray.wait(list(self._running), timeout=1)[0]):
             if ray.cluster_resources().get("CPU"):
                 last_core = time.monotonic()
             elif time.monotonic() > last_core + _PATIENCE_SECONDS:
@@ -94,14 +93,14 @@ class Cluster:
         return ended[0]
 
 
-def _stint(
+def _segment(
     files: Files,
     flags: Mapping[str, Any],
     population: Population,
     prepare: Callable[[], None],
     seconds: float,
 ) -> tuple[Files, str | None]:
-    """Trains for a while. Returns the folder, and the trial's error or None if it has to go on."""
+    """Trains for `seconds`. Returns the folder, and the trial's error or None if unfinished."""
     end = time.monotonic() + seconds
 
     def pause(_: object) -> None:
@@ -119,9 +118,7 @@ def _stint(
 
 @functools.cache
 def _worker(prepare: Callable[[], None]) -> Worker:
-    rays_own = signal.getsignal(signal.SIGTERM)
     prepare()
-    signal.signal(signal.SIGTERM, rays_own or signal.SIG_DFL)
     return Worker()
 
 

@@ -1,127 +1,101 @@
 """Runs trials in long-lived processes on this machine."""
 
-import contextlib
+import concurrent.futures
 import ctypes
-import dataclasses
 import functools
-import json
 import multiprocessing
 import os
 import signal
 from collections.abc import Callable, Mapping
-from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
+import pebble
+
 from tff_adaptive.datasets.load import load_population
+from tff_adaptive.runtime.signals import interruptible
 from tff_adaptive.sweep import store
 from tff_adaptive.sweep.worker import ONE_THREAD, Worker
 
 _PR_SET_PDEATHSIG = 1
 _SECONDS_TO_SAVE = 30
-
-
-@dataclasses.dataclass
-class _Child:
-    process: BaseProcess
-    pipe: Connection
-    trial: Path | None = None
+_load = functools.lru_cache(maxsize=1)(load_population)
+_worker = functools.cache(Worker)
 
 
 class Processes:
     """Starts a process only when a trial needs one. Each calls `prepare` before TensorFlow loads.
 
-    The standard library's pools will not do: one killed process breaks or hangs them whole.
+    Each process is a pool of its own, so that it can be replaced without disturbing the others.
     """
 
     def __init__(self, size: int | None, prepare: Callable[[], None]) -> None:
         self.size = size or len(os.sched_getaffinity(0))
         self._prepare = prepare
-        self._children: list[_Child] = []
+        self._idle: list[pebble.ProcessPool] = []
+        self._busy: dict[concurrent.futures.Future, tuple[Path, pebble.ProcessPool]] = {}
+        pebble.CONSTS.term_timeout = _SECONDS_TO_SAVE
 
     def start(self, path: Path, flags: Mapping[str, Any]) -> None:
-        idle = (c for c in self._children if c.trial is None and c.process.is_alive())
-        child = next(idle, None) or self._spawn()
-        child.trial = path
-        with contextlib.suppress(OSError):  # If it has just died, `wait` says so.
-            child.pipe.send_bytes(json.dumps([str(path), flags]).encode())
+        if self._idle:
+            pool = self._idle.pop()
+        else:
+            spawn: Any = multiprocessing.get_context("spawn")
+            pool = pebble.ProcessPool(1, 0, _initialize, [self._prepare], spawn)
+        if pool.active:
+            self._busy[pool.schedule(_train, [path, dict(flags)])] = path, pool
+        else:  # Its process was killed between two trials.
+            _stop(pool)
+            self.start(path, flags)
 
     def wait(self) -> tuple[Path, str]:
         """Returns the next trial to end, and why it failed, if it did."""
-        busy = {child.pipe: child for child in self._children if child.trial is not None}
-        ready = wait(list(busy))
-        child = next(child for pipe, child in busy.items() if pipe in ready)
-        path, child.trial = child.trial, None
-        assert path is not None
+        ended = next(concurrent.futures.as_completed(self._busy))
+        path, pool = self._busy.pop(ended)
         try:
-            error, worn_out = json.loads(child.pipe.recv_bytes())
-        except (EOFError, OSError):
-            self._end(child)
-            return path, _cause_of_death(child.process.exitcode)
-        if worn_out:
-            self._end(child)
+            error, needs_restart = ended.result()
+        except (pebble.ProcessExpired, concurrent.futures.BrokenExecutor) as death:
+            error, needs_restart = _cause_of_death(getattr(death, "exitcode", None)), True
+        except BaseException:
+            _stop(pool)
+            raise
+        if needs_restart:
+            _stop(pool)
+        else:
+            self._idle.append(pool)
         return path, error
 
     def close(self) -> None:
         """Ends every process. Those in a trial save it first."""
-        try:
-            for child in self._children:
-                child.pipe.close()
-                if child.trial is not None:
-                    child.process.terminate()
-            for child in list(self._children):
-                self._end(child)
-        finally:
-            for child in self._children:
-                child.process.kill()
+        with concurrent.futures.ThreadPoolExecutor(self.size) as threads:
+            list(threads.map(_stop, [*self._idle, *(pool for _, pool in self._busy.values())]))
 
-    def _spawn(self) -> _Child:
-        context = multiprocessing.get_context("spawn")
-        ours, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(theirs, self._prepare))
-        process.start()
-        theirs.close()
-        self._children.append(_Child(process, ours))
-        return self._children[-1]
 
-    def _end(self, child: _Child) -> None:
-        child.pipe.close()
-        child.process.join(_SECONDS_TO_SAVE)
-        child.process.kill()
-        child.process.join()
-        self._children.remove(child)
+def _stop(pool: pebble.ProcessPool) -> None:
+    pool.stop()
+    pool.join()
 
 
 def _cause_of_death(code: int | None) -> str:
-    if code is None or code >= 0:
+    if code is None:
+        return "Its process ended before the trial began."
+    if code >= 0:
         return f"Its process ended with status {code}. See its {store.LOG}."
     advice = " If memory ran out, lower --workers." if code == -signal.SIGKILL else ""
     return f"Its process was ended by signal {-code} ({signal.strsignal(-code)}).{advice}"
 
 
-def _serve(pipe: Connection, prepare: Callable[[], None]) -> None:
-    # Ctrl-C reaches every process of the terminal. The parent passes it on, as SIGTERM.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def _initialize(prepare: Callable[[], None]) -> None:
+    # A hang-up reaches all of a terminal's processes, as Ctrl-C does. The parent sends SIGTERM.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
     os.environ.update(ONE_THREAD | os.environ)
     prepare()
-    signal.signal(signal.SIGTERM, _interrupt_once)
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
-    worker, load = Worker(), functools.lru_cache(maxsize=1)(load_population)
+
+
+def _train(path: Path, flags: Mapping[str, Any]) -> tuple[str, bool]:
     try:
-        while not worker.worn_out:
-            path, flags = json.loads(pipe.recv_bytes())
-            error = worker.train(Path(path), flags, load)
-            pipe.send_bytes(json.dumps([error, worker.worn_out]).encode())
-    except KeyboardInterrupt:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGTERM)
-    except (EOFError, ConnectionError):
-        pass
-    os._exit(0)  # All is on disk, and unloading TensorFlow takes over a second.
-
-
-def _interrupt_once(*_: object) -> None:
-    """A second signal must not interrupt the saving."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    raise KeyboardInterrupt
+        with interruptible():
+            return _worker().train(path, flags, _load), _worker().needs_restart
+    except (KeyboardInterrupt, SystemExit) as end:  # Pebble would pass either to the parent.
+        os._exit(1 if isinstance(end, SystemExit) else 128 + signal.SIGTERM)

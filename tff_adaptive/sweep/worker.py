@@ -23,10 +23,10 @@ _ALLOWED_GROWTH = 2**30
 
 
 class Worker:
-    """Owns its process. Once `worn_out`, the process should give way to a new one."""
+    """Owns its process, which should be replaced once `needs_restart` is set."""
 
     def __init__(self) -> None:
-        self.worn_out = False
+        self.needs_restart = False
         self._first_size: int | None = None
         # tqdm's own lock is a system semaphore, which a killed process would leave behind.
         tqdm.tqdm.set_lock(threading.RLock())
@@ -50,11 +50,11 @@ class Worker:
             except Exception as fault:
                 traceback.print_exc()
                 error = f"{type(fault).__name__}: {fault}"
-                self.worn_out = True  # It may have been left in any state.
-        self._tidy()
+                self.needs_restart = True  # It may have been left in any state.
+        self._free_memory()
         return error
 
-    def _tidy(self) -> None:
+    def _free_memory(self) -> None:
         if "keras" in sys.modules:
             sys.modules["keras"].backend.clear_session()
         gc.collect()
@@ -62,7 +62,7 @@ class Worker:
         if self._first_size is None:
             self._first_size = size
             gc.freeze()  # Later collections then pass over the libraries' millions of objects.
-        self.worn_out |= size > self._first_size + _ALLOWED_GROWTH
+        self.needs_restart |= size > self._first_size + _ALLOWED_GROWTH
 
 
 @contextlib.contextmanager
