@@ -12,17 +12,15 @@ import tempfile
 import time
 from collections.abc import Iterator
 from typing import IO, Any
-from unittest import mock
 
 import ray
-from ray._private import ray_constants
 
 from tff_adaptive.errors import UserError
-from tff_adaptive.runtime.ray import node
+from tff_adaptive.runtime.ray import internals, node
 from tff_adaptive.runtime.settings import split_address
 
 _START_SECONDS = 120
-_KNOCK_SECONDS = 10
+_CONNECT_SECONDS = 10
 _JOIN_SECONDS = 25
 _END_SECONDS = 10
 
@@ -47,20 +45,14 @@ def connected(address: str | None, workers: int | None) -> Iterator[None]:
 
 def join(address: str) -> None:
     """Does `ray.init`, without its side effects on this process and the network."""
-    with (
-        mock.patch.multiple(
-            ray_constants,
-            # Ray would swap a loopback address for the one on the route to 8.8.8.8.
-            ENABLE_RAY_CLUSTER=False,
-            # Under `uv run`, it would upload the working folder, with any run's secret in it.
-            RAY_ENABLE_UV_RUN_RUNTIME_ENV=False,
-            # It would print SIGTERM, on which a run saves itself, as a crash.
-            RAY_DISABLE_FAILURE_SIGNAL_HANDLER=True,
-        ),
-        # Its handler would exit without saving the run.
-        mock.patch.object(ray._private.utils, "set_sigterm_handler"),
-    ):
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        with internals.driver_settings():
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    finally:
+        # Ray's handler would exit without saving the run. It sets none from another thread.
+        if signal.getsignal(signal.SIGTERM) != handler:
+            signal.signal(signal.SIGTERM, handler or signal.SIG_DFL)
 
 
 def _check_same_cluster(address: str | None) -> None:
@@ -84,10 +76,9 @@ def _resolve(address: str) -> set[Any]:
 def _token_of_our_own() -> Iterator[None]:
     """Keeps this machine's other users out of a local Ray, with a token that is never stored."""
     name = "RAY_AUTH_TOKEN"
-    tokens = ray._raylet.AuthenticationTokenLoader.instance()  # type: ignore[attr-defined]
     before = os.environ.get(name)
     os.environ[name] = secrets.token_hex(32)
-    tokens.reset_cache()
+    internals.forget_token()
     try:
         yield
     finally:
@@ -95,7 +86,7 @@ def _token_of_our_own() -> Iterator[None]:
             del os.environ[name]
         else:
             os.environ[name] = before
-        tokens.reset_cache()
+        internals.forget_token()
 
 
 @contextlib.contextmanager
@@ -159,8 +150,8 @@ def _read(log: IO[bytes]) -> str:
 def _trial(address: str) -> None:
     signal.alarm(2 * _JOIN_SECONDS)  # In case the run is killed meanwhile.
     try:
-        socket.create_connection(split_address(address), _KNOCK_SECONDS).close()
-        if not ray._private.services.find_node_ids():
+        socket.create_connection(split_address(address), _CONNECT_SECONDS).close()
+        if not internals.has_local_node():
             sys.exit("no Ray node runs on this machine")
         join(address)
     except Exception as error:

@@ -1,15 +1,8 @@
-"""Runs one Ray node that contacts nobody but its cluster, and leaves nothing behind.
-
-`ray start` and `ray.init` always start the dashboard's process. Even with the dashboard and usage
-reporting turned off, it asks cloud metadata addresses where it is, and after `ray start` it tells
-Ray's server that reporting is off. Each node also gets the dashboard's agent. No option prevents
-either, hence Ray's private `Node`.
-"""
+"""Runs one Ray node that contacts only its cluster, and leaves no process or file behind."""
 
 import argparse
 import contextlib
 import ctypes
-import importlib
 import ipaddress
 import os
 import signal
@@ -19,7 +12,6 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 READY = "The node is up. --ray_address="
 _PR_SET_CHILD_SUBREAPER = 36
@@ -33,8 +25,6 @@ _ENVIRONMENT = {
     # Workers see the GPUs that a local run would.
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
 }
-# A raylet insists on an agent, and ends if that does. This one only waits for the raylet to end.
-_IDLE_AGENT = '--dashboard_agent_command=sh -c "read _" idle'
 _CLUSTER_CONFIG: dict[str, Any] = {
     "enable_metrics_collection": False,
     "task_events_report_interval_ms": 0,
@@ -107,58 +97,19 @@ def _parse() -> argparse.Namespace:
 
 
 def _start(options: argparse.Namespace, folder: str) -> Any:
-    from ray._private import accelerators, parameter
-    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+    # Only now, since Ray reads the environment when it is imported.
+    from tff_adaptive.runtime.ray.internals import Node
 
-    ensure_token_if_auth_enabled(create_token_if_missing=False)
     head = options.join is None
-    parameters = parameter.RayParams(
+    return Node(
+        head,
+        _CLUSTER_CONFIG,
         node_ip_address=str(options.ip),
         gcs_address=options.join,
         gcs_server_port=options.port if head else None,
         num_cpus=options.workers,
-        # Given counts keep Ray from detecting accelerators, which for a TPU asks cloud metadata.
-        num_gpus=0,
-        resources=dict.fromkeys(accelerators.get_all_accelerator_resource_names() - {"GPU"}, 0),
         temp_dir=folder,
-        include_dashboard=False,
-        include_log_monitor=False,  # type: ignore[arg-type]
-        no_monitor=True,
-        _system_config=dict(_CLUSTER_CONFIG) if head else None,
     )
-    with _without_dashboard() as node_class:
-        return node_class(parameters, head=head, shutdown_at_exit=False, spawn_reaper=True)
-
-
-@contextlib.contextmanager
-def _without_dashboard() -> Iterator[Any]:
-    """Yields a class of nodes with no dashboard or agent. If Ray renames a part, this raises."""
-    from ray._private import node, services
-
-    native: Any = importlib.import_module("ray._raylet")  # Its type stubs leave these names out.
-    start_process = services.start_ray_process
-
-    def with_idle_agent(command: list[str], *arguments: Any, **options: Any) -> Any:
-        flag = _IDLE_AGENT.partition("=")[0]
-        command = [_IDLE_AGENT if word.startswith(flag) else word for word in command]
-        return start_process(command, *arguments, **options)
-
-    class Node(node.Node):
-        def start_raylet(self, *arguments: Any, **options: Any) -> None:
-            # The raylet waits to learn the agent's ports, where -1 is none.
-            for name in (
-                native.DASHBOARD_AGENT_LISTEN_PORT_NAME,
-                native.METRICS_AGENT_PORT_NAME,
-                native.METRICS_EXPORT_PORT_NAME,
-            ):
-                native.persist_port(self.get_session_dir_path(), self.node_id, name, -1)
-            super().start_raylet(*arguments, **options)
-
-    with (
-        mock.patch.object(Node, "start_api_server"),
-        mock.patch.object(services, "start_ray_process", with_idle_agent),
-    ):
-        yield Node
 
 
 @contextlib.contextmanager
