@@ -7,6 +7,8 @@ readonly PINS=requirements/dev.txt
 # Holds the checkout's path, then a checksum of the list. While an install is under way
 # it holds the word "unfinished".
 readonly STAMP=.venv/.installed
+readonly GET_UV='curl -LsSf https://astral.sh/uv/install.sh | sh && PATH=~/.local/bin:$PATH make setup'
+readonly NAME_YOURS="name a Python of your own with 'make setup PYTHON=/path/to/python3.11'."
 
 fail() {
   echo "$*" >&2
@@ -38,7 +40,7 @@ check_platform() {
       "${glibc:-no glibc}, so use a newer system or container, such as Debian 12."
 }
 
-# Prints the first interpreter that is supported and that can make an environment.
+# Prints the first supported interpreter that can make an environment, or a version for uv to fetch.
 find_python() {
   local candidates=() candidate lacks_venv=
   if [[ -n ${PYTHON:-} ]]; then
@@ -60,8 +62,10 @@ find_python() {
   [[ -z $lacks_venv ]] ||
     fail "$lacks_venv cannot make environments, so install its venv package" \
       "(apt install python3-venv) or uv, and run this again."
-  fail "This needs Python 3.10 or 3.11 and found neither, so install one (for example with" \
-    "'uv python install 3.11') or name yours with 'make setup PYTHON=/path/to/python3.11'."
+  [[ -n $uv ]] || fail "This needs Python 3.10 or 3.11 and found neither. This line installs uv," \
+    "which fetches 3.11:"$'\n\n'"  $GET_UV"$'\n\n'"Or $NAME_YOURS"
+  echo "Found no Python 3.10 or 3.11, so uv will fetch Python 3.11." >&2
+  echo 3.11
 }
 
 # A sound environment is updated in place, which keeps what the user has added to it.
@@ -76,7 +80,8 @@ create_environment() {
   python=$(find_python) || exit
   rm -rf .venv
   if [[ -n $uv ]]; then
-    "$uv" venv --quiet --no-project --python "$python" .venv
+    "$uv" venv --quiet --no-project --python "$python" .venv ||
+      fail "uv could not make the environment, as shown above. Try again, or $NAME_YOURS"
   else
     "$python" -m venv .venv
   fi
@@ -88,7 +93,7 @@ install() {
     "$uv" pip install --quiet --python .venv/bin/python --no-deps --compile-bytecode "$@"
   else
     .venv/bin/python -m pip install --quiet --disable-pip-version-check --no-deps --compile "$@"
-  fi || fail "The install failed as shown above; once that is mended, run this again."
+  fi || fail "The install failed as shown above; fix the cause and run this again."
 }
 
 is_ready && exit

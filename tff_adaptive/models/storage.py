@@ -11,6 +11,7 @@ import tensorflow as tf
 from tff_adaptive.errors import UserError
 from tff_adaptive.files import replacing
 from tff_adaptive.models.origin import write_origin
+from tff_adaptive.models.portable import make_portable
 
 
 def save(model: tf.keras.Model, path: Path, origin: Mapping[str, Any]) -> None:
@@ -25,6 +26,7 @@ def save(model: tf.keras.Model, path: Path, origin: Mapping[str, Any]) -> None:
                 "Keras cannot save the model. Give each custom layer a get_config method. "
                 + _first_line(error)
             ) from error
+        make_portable(temporary)
         write_origin(temporary, origin)
 
 
