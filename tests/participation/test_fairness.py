@@ -24,7 +24,7 @@ def test_a_table_worked_by_hand(tmp_path):
     )
     assert json.loads(json.dumps(table, allow_nan=False)) == table
     assert [group["reported"] for group in table["groups"]] == [17, 13, 9, 5, 1]
-    page = fairness_markdown(table)
+    page = " ".join(fairness_markdown(table).split())
     assert "| fastest | 2 | 1.50 | 20 | 17 | 85.0% | 37.8% | 40 | 92.50% |" in page
     assert "| slowest | 2 | 9.50 | 20 | 1 | 5.0% | 2.2% | 40 | 52.50% |" in page
     assert "Report rate, fastest minus slowest: +80.00 points." in page
@@ -34,7 +34,7 @@ def test_a_table_worked_by_hand(tmp_path):
 def test_equal_devices_are_one_group_and_nothing_is_divided_by_zero():
     fleet = Fleet(ParticipationSettings(), list("abcdefg"), WORK)
     table = fairness_table(fleet, asked=np.zeros(7, int), reported=np.zeros(7, int))
-    page = fairness_markdown(table)
+    page = " ".join(fairness_markdown(table).split())
     assert "| all | 7 | 0.00 | 0 | 0 | n/a | n/a | 0 | n/a |" in page
     assert "minus" not in page
 

@@ -43,7 +43,7 @@ def test_each_round_is_logged_with_its_epsilon_and_bytes(finished):
 def test_tensorboard_keeps_exact_figures_apart_from_private_ones(finished):
     board = EventAccumulator(str(finished.output_dir / "tensorboard")).Reload()
     tags = board.Tags()["scalars"]
-    private = {tag.split("/")[1] for tag in tags if not tag.startswith("unprotected_")}
+    private = {tag.split("/")[1] for tag in tags if "unprotected" not in tag}
     assert private == {"epsilon", "clip_norm", "noised_clipped_fraction", "noise_stddev"}
     names = {tag.split("/")[1] for tag in tags}
     assert {"train_loss", "test_accuracy", "update_norm", "share_at_upper_bound"} <= names

@@ -73,7 +73,7 @@ def charts(monkeypatch):
     """The last report's charts by name, in place of their pictures, which take seconds."""
     kept = {}
 
-    def keep(_, drawn):
+    def keep(_, drawn, say):
         kept.clear()
         kept.update({chart.name: chart for chart in drawn})
 

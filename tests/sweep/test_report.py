@@ -104,7 +104,7 @@ def test_tensorboard_shows_every_trial_with_its_metrics(sweep, pool, out):
         (group["hparams"]["client_learning_rate"], group["hparams"]["stage"]): [
             round(metric["value"], 4)
             for metric in group["metricValues"]
-            if metric["name"]["tag"] == "unprotected/validation_accuracy"
+            if metric["name"]["tag"] == "results_unprotected/validation_accuracy"
         ]
         for group in answer.json["sessionGroups"]
     }

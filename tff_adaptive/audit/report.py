@@ -6,6 +6,7 @@ from typing import Any
 
 from tff_adaptive.privacy.plan import PrivacyPlan
 from tff_adaptive.privacy.report import format_epsilon, opening_lines
+from tff_adaptive.text_tables import markdown
 
 Figures = Mapping[str, Any]
 ADVERSARIES = ("every round", "the final model")
@@ -87,9 +88,7 @@ def _table(figures: Figures) -> str:
                 f"{100 * found['false_positive_rate']:.2g}%",
             )
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    cells = [rows[0], ["-" * width for width in widths], *rows[1:]]
-    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
+    return markdown(rows, escape=False)
 
 
 def _short(epsilon: float) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tff_adaptive.participation.fleet import Fleet
+from tff_adaptive.text_tables import markdown
 
 _GROUPS = 5
 _COLUMNS = {
@@ -72,10 +73,7 @@ def fairness_markdown(table: Mapping[str, Any]) -> str:
     """Returns a page that shows a `fairness_table`."""
     groups = table["groups"]
     names = ["all"] if len(groups) == 1 else ["fastest", *range(2, len(groups)), "slowest"]
-    rows = [
-        ["devices", *(title for title, _ in _COLUMNS.values())],
-        ["---", *["---:"] * len(_COLUMNS)],
-    ]
+    rows = [["devices", *(title for title, _ in _COLUMNS.values())]]
     for name, group in zip(names, groups, strict=False):
         cells = (
             "n/a" if group[key] is None else form.format(group[key])
@@ -87,7 +85,7 @@ def fairness_markdown(table: Mapping[str, Any]) -> str:
         "",
         "Clients are grouped by the time that their device takes for a round.",
         "",
-        *("| " + " | ".join(row) + " |" for row in rows),
+        markdown(rows),
         "",
     ]
     for what, key in [("Report rate", "report_rate_gap"), ("Accuracy", "accuracy_gap")]:

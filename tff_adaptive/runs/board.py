@@ -10,23 +10,30 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-# The guarantee covers the first group alone. The others are exact figures of the clients' data.
-_PRIVATE = ("epsilon", "clip_norm", "noised_clipped_fraction", "noise_stddev")
+# TensorBoard sorts groups by name and opens the first two, so these two must sort first.
+_EPSILON_GROUP, _METRICS_GROUP = "private", "results_unprotected"
+# The guarantee covers epsilon and these alone. All else is computed from clients' data, unnoised.
+_PRIVATE = ("clip_norm", "noised_clipped_fraction", "noise_stddev")
 _UNPROTECTED = {
-    "updates": ("update_norm", "clipped_fraction", "non_finite_clients"),
+    "updates": ("update_norm", "clipped_fraction", "non_finite_clients", *_PRIVATE),
     "adabound": ("lower_bound", "upper_bound", "share_at_lower_bound", "share_at_upper_bound"),
     "clients": ("clients", "asked", "unavailable", "failed", "late", "abandoned"),
-    "bytes": ("upload_bytes", "download_bytes", "entropy_coded_upload_bytes"),
+    "bytes": ("upload_bytes", "download_bytes", "entropy_coded_upload_bytes", "megabytes"),
     "time": ("seconds", "simulated_seconds"),
 }
 _GROUP_OF = {name: group for group, names in _UNPROTECTED.items() for name in names}
 
 
 def tag(name: str, private: bool) -> str:
-    """Returns the chart for a figure of `metrics.jsonl`."""
-    if name in _PRIVATE:
-        return f"private/{name}" if private else f"unprotected_updates/{name}"
-    return f"unprotected_{_GROUP_OF.get(name, 'accuracy_and_loss')}/{name}"
+    """Returns the chart for a key of `metrics.jsonl`, in a run with or without privacy."""
+    if name.startswith(("test_", "validation_", "train_")):
+        return f"{_METRICS_GROUP}/{name}"
+    if private and name in ("epsilon", "projected_epsilon"):
+        return f"{_EPSILON_GROUP}/{name}"
+    if private and name in _PRIVATE:
+        return f"server_private/{name}"
+    other = "algorithm" if name.startswith("client_") else "other"
+    return f"unprotected_{_GROUP_OF.get(name, other)}/{name}"
 
 
 class Board:
@@ -62,7 +69,7 @@ class Board:
         values = [
             Summary.Value(tag=tag(name, self._private), simple_value=value)
             for name, value in line.items()
-            if name not in ("round", "time") and value is not None
+            if name not in ("round", "time") and isinstance(value, int | float)
         ]
         return Event(wall_time=line["time"], step=line["round"], summary=Summary(value=values))
 
@@ -80,5 +87,5 @@ class Board:
 def _hparam(value: Any) -> Any:
     if isinstance(value, bool | int | float):
         return value
-    text = ",".join(value) if isinstance(value, tuple) else value
+    text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
     return text.encode("utf-8", "replace").decode()

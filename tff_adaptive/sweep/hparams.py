@@ -11,20 +11,15 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2, summary_v2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from tff_adaptive.runs.board import tag
 from tff_adaptive.sweep import values
 from tff_adaptive.sweep.runs import FAILED, FINISHED, Run
 from tff_adaptive.sweep.standings import Standing
-from tff_adaptive.sweep.tables import one_line
+from tff_adaptive.text_tables import one_line
 
 _EVENTS = "events.out.tfevents.0.sweep"
-# As in a run's own charts, the figures that the guarantee does not cover stand apart.
-_TAGS = {
-    "validation_accuracy": "unprotected/validation_accuracy",
-    "test_accuracy": "unprotected/test_accuracy",
-    "test_worst_tenth_accuracy": "unprotected/test_worst_tenth_accuracy",
-    "megabytes": "unprotected/megabytes",
-    "epsilon": "private/epsilon",
-}
+_METRICS = ("validation_accuracy", "test_accuracy", "test_worst_tenth_accuracy", "megabytes")
+_TAGS = {name: tag(name, private=True) for name in (*_METRICS, "epsilon")}
 _STATUS = {FINISHED: api_pb2.STATUS_SUCCESS, FAILED: api_pb2.STATUS_FAILURE}
 
 
@@ -44,13 +39,13 @@ def write_hparams(path: Path, standings: Sequence[Standing]) -> None:
         for name in dict.fromkeys(["arm", *values.varying(rows)])
     }
     described = [_described(name, column) for name, column in columns.items() if column]
-    metrics = [summary_v2.Metric(tag, display_name=name) for name, tag in _TAGS.items()]
+    metrics = [summary_v2.Metric(chart, display_name=name) for name, chart in _TAGS.items()]
     _write(path, [_event(summary_v2.hparams_config_pb(described, metrics))])
     for index, run in enumerate(runs):
         name = f"{index + 1:04d}-{one_line(run.path.resolve().name)[:100]}"
         settings = {k: column[index] for k, column in columns.items() if column[index] is not None}
         start = _event(summary_v2.hparams_pb(settings, trial_id=name))
-        _write(path / name, [start, *_figures(run), _event(_ending(run))])
+        _write(path / name, [start, *_metrics(run), _event(_ending(run))])
 
 
 def _column(found: Sequence[Any]) -> list[Any]:
@@ -66,7 +61,7 @@ def _described(name: str, column: Sequence[Any]) -> summary_v2.HParam:
     return summary_v2.HParam(name, summary_v2.RealInterval(min(column), max(column)))
 
 
-def _figures(run: Run) -> list[Event]:
+def _metrics(run: Run) -> list[Event]:
     """A failed run has none: the view would show its last ones as its result."""
     if run.status != FINISHED:
         return []

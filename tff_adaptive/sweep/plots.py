@@ -2,8 +2,7 @@
 
 import math
 import textwrap
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from tff_adaptive.evaluation.fonts import fonts_for
 from tff_adaptive.files import replacing
 from tff_adaptive.sweep.charts import Chart, Line
-from tff_adaptive.sweep.tables import one_line
+from tff_adaptive.text_tables import one_line
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Markers serve in grey print.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -32,7 +32,7 @@ _STYLE: Any = {
 _MOST_COLUMNS, _MOST_TICKS = 3, 8
 
 
-def save_plots(path: Path, charts: Sequence[Chart]) -> None:
+def save_plots(path: Path, charts: Sequence[Chart], say: Callable[[str], None] = print) -> None:
     """Replaces the plots in the folder `path`. A label has one colour in all of them."""
     path.mkdir(exist_ok=True)
     labels = [line.label for c in charts for lines in c.panels.values() for line in lines]
@@ -42,8 +42,8 @@ def save_plots(path: Path, charts: Sequence[Chart]) -> None:
     }
     for old in [*path.glob("accuracy_*.png"), *path.glob("accuracy_*.pdf")]:
         old.unlink()
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")
+    titles = [text for chart in charts for text in (chart.x_label, chart.y_label, *chart.panels)]
+    with matplotlib.rc_context(_STYLE), fonts_for([*labels, *titles], say):
         for chart in charts:
             figure = draw(chart, styles)
             with replacing(path / f"{chart.name}.png") as temporary:
@@ -80,13 +80,13 @@ def draw(chart: Chart, styles: dict[str, dict[str, Any]]) -> Figure:
 
 
 def _draw_line(axes: Axes, line: Line, style: dict[str, Any], discrete: bool) -> None:
-    x, mean, deviation = np.array(line.points, float).T
+    x, mean, stddev = np.array(line.points, float).T
     colour = style["color"]
     every = 1 if discrete else max(1, len(x) // 8)
     axes.plot(x, mean, **style, markersize=4.5, markevery=slice((len(x) - 1) % every, None, every))
-    axes.fill_between(x, mean - deviation, mean + deviation, color=colour, alpha=0.18, linewidth=0)
+    axes.fill_between(x, mean - stddev, mean + stddev, color=colour, alpha=0.18, linewidth=0)
     if len(x) == 1:
-        axes.vlines(x, mean - deviation, mean + deviation, color=colour, alpha=0.4, linewidth=3)
+        axes.vlines(x, mean - stddev, mean + stddev, color=colour, alpha=0.4, linewidth=3)
     if line.starred is not None:
         at = x == line.starred
         axes.plot(x[at], mean[at], "*", color=colour, markersize=14, markeredgecolor="white")
@@ -139,9 +139,9 @@ def _limits(lines: Sequence[Line], discrete: bool) -> tuple[float, float]:
     """The first fifth of a long run may leave the plot, or its climb would flatten the rest."""
     heights = [line.level for line in lines if line.level is not None]
     for line in lines:
-        for _, mean, deviation in line.points[0 if discrete else len(line.points) // 5 :]:
+        for _, mean, stddev in line.points[0 if discrete else len(line.points) // 5 :]:
             if mean is not None:
-                heights.append(mean - (deviation or 0))
+                heights.append(mean - (stddev or 0))
         heights += [mean + (spread or 0) for _, mean, spread in line.points if mean is not None]
     margin = max(0.08 * (max(heights) - min(heights)), 0.002)
     return max(min(heights) - margin, 0), min(max(heights) + margin, 1.005)

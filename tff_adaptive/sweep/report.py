@@ -9,6 +9,7 @@ from tff_adaptive.sweep.charts import Chart, charts_of
 from tff_adaptive.sweep.hparams import write_hparams
 from tff_adaptive.sweep.plots import save_plots
 from tff_adaptive.sweep.standings import Standing, warnings_about
+from tff_adaptive.text_tables import escaped, markdown, one_line
 from tff_adaptive.wording import tensorboard_command
 
 REPORT, PLOTS, HPARAMS = "report.md", "plots", "hparams"
@@ -24,14 +25,14 @@ def write_report(root: Path, standings: Sequence[Standing], say: Callable[[str],
     charts = charts_of(standings)
     tables.write_csv_files(root, standings)
     write_text(root / REPORT, _page(root, standings, charts))
-    save_plots(root / PLOTS, charts)
+    save_plots(root / PLOTS, charts, say)
     write_hparams(root / HPARAMS, standings)
 
-    say("\n" + tables.markdown(tables.results_table(standings), escape=False) + "\n")
+    say("\n" + markdown(tables.results_table(standings), escape=False) + "\n")
     if count := len(tables.trouble_table(root, standings)[1:]):
         say(f"Warning: runs that failed or are unfinished: {count}. The report lists them.")
     for warning in warnings_about(standings):
-        say(f"Warning: {tables.one_line(warning)}")
+        say(f"Warning: {one_line(warning)}")
     say(_TUNING)
     say(f"Report: {root / REPORT}")
     say(f"Every trial: {tensorboard_command(root / HPARAMS)}")
@@ -48,7 +49,7 @@ def _page(root: Path, standings: Sequence[Standing], charts: Sequence[Chart]) ->
     )
     parts = [
         "# Comparison",
-        tables.markdown(tables.results_table(standings)),
+        markdown(tables.results_table(standings)),
         f"{method} Figures are means over the runs, ± their standard deviation, which is also the "
         "band in each plot. The worst tenth is the test accuracy of the tenth of clients whom the "
         "model serves worst.",
@@ -57,15 +58,15 @@ def _page(root: Path, standings: Sequence[Standing], charts: Sequence[Chart]) ->
         "[every trial](trials.csv).",
     ]
     if warnings := warnings_about(standings):
-        parts += ["## Warnings", "\n".join(f"- {tables.escaped(text)}" for text in warnings)]
+        parts += ["## Warnings", "\n".join(f"- {escaped(text)}" for text in warnings)]
     if trouble := tables.trouble_table(root, standings):
-        parts += ["## Failed and unfinished runs", tables.markdown(trouble)]
+        parts += ["## Failed and unfinished runs", markdown(trouble)]
     parts += ["## Plots"] if charts else []
     for chart in charts:
         place = f"{PLOTS}/{chart.name}"
         parts += [f"{chart.caption} ([PDF]({place}.pdf)):", f"![{chart.caption}]({place}.png)"]
     parts += ["## The search"] if searched else []
     for standing in searched:
-        parts.append(f"### {tables.escaped(standing.title)}")
-        parts.append(tables.markdown(tables.search_table(standing)))
+        parts.append(f"### {escaped(standing.title)}")
+        parts.append(markdown(tables.search_table(standing)))
     return "\n\n".join(filter(None, parts)) + "\n"

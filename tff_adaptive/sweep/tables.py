@@ -1,10 +1,9 @@
-"""The report's tables, as CSV and as Markdown."""
+"""The report's tables, as CSV files and as rows of text."""
 
 import csv
 import io
 import os
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +12,16 @@ from tff_adaptive.privacy.accounting import round_up
 from tff_adaptive.sweep import values
 from tff_adaptive.sweep.runs import FIGURES, FINISHED
 from tff_adaptive.sweep.standings import Outcome, Standing
+from tff_adaptive.text_tables import one_line
 
 _AVERAGED = ("validation_accuracy", "test_accuracy", "test_worst_tenth_accuracy", "megabytes")
 _MISSING = "-"
 
 
 def write_csv_files(root: Path, standings: Sequence[Standing]) -> None:
-    results = [_summed_up(s, outcome) for s in standings for outcome in s.reported]
+    results = [_summary_row(s, outcome) for s in standings for outcome in s.reported]
     configurations = [
-        _summed_up(s, outcome) | {"chosen": outcome is s.chosen}
+        _summary_row(s, outcome) | {"chosen": outcome is s.chosen}
         for s in standings
         for outcome in s.grid
     ]
@@ -42,18 +42,18 @@ def write_csv_files(root: Path, standings: Sequence[Standing]) -> None:
         _write_csv(root / f"{name}.csv", rows)
 
 
-def _summed_up(standing: Standing, outcome: Outcome) -> dict[str, Any]:
+def _summary_row(standing: Standing, outcome: Outcome) -> dict[str, Any]:
     row: dict[str, Any] = {"arm": standing.name, "condition": standing.condition}
     row |= {"runs": len(outcome.runs), "finished": len(outcome.finished)}
-    for figure in _AVERAGED:
-        row[f"{figure}_mean"], row[f"{figure}_std"] = outcome.spread(figure)
-    row |= {figure: largest(outcome, figure) for figure in ("epsilon", "delta", "rounds")}
+    for metric in _AVERAGED:
+        row[f"{metric}_mean"], row[f"{metric}_std"] = outcome.spread(metric)
+    row |= {metric: largest(outcome, metric) for metric in ("epsilon", "delta", "rounds")}
     return row | {f"setting_{name}": value for name, value in outcome.swept.items()}
 
 
-def largest(outcome: Outcome, figure: str) -> float | None:
+def largest(outcome: Outcome, metric: str) -> float | None:
     """A mean epsilon would understate some run's."""
-    found = [run.summary.get(figure) for run in outcome.finished]
+    found = [run.summary.get(metric) for run in outcome.finished]
     return max((value for value in found if value is not None), default=None)
 
 
@@ -105,7 +105,7 @@ def results_table(standings: Sequence[Standing]) -> list[list[str]]:
 
 
 def search_table(standing: Standing) -> list[list[str]]:
-    """Best first, and without test figures, which would invite choosing by them."""
+    """Best first, and without test metrics, which would invite choosing by them."""
     names = list(standing.grid[0].swept)
     rows = [[*names, "validation accuracy", "runs", "chosen"]]
     for outcome in sorted(standing.grid, key=lambda outcome: -outcome.score):
@@ -133,11 +133,11 @@ def trouble_table(root: Path, standings: Sequence[Standing]) -> list[list[str]]:
     return _without_blank_columns(rows)
 
 
-def _percent(outcome: Outcome, figure: str) -> str:
-    mean, deviation = outcome.spread(figure)
+def _percent(outcome: Outcome, metric: str) -> str:
+    mean, stddev = outcome.spread(metric)
     if mean is None:
         return _MISSING
-    return f"{mean:.2%}" + ("" if deviation is None else f" ± {100 * deviation:.2f}")
+    return f"{mean:.2%}" + ("" if stddev is None else f" ± {100 * stddev:.2f}")
 
 
 def _count(outcome: Outcome) -> str:
@@ -148,23 +148,3 @@ def _count(outcome: Outcome) -> str:
 def _without_blank_columns(rows: list[list[str]]) -> list[list[str]]:
     kept = [i for i in range(len(rows[0])) if any(row[i] for row in rows[1:])]
     return [[row[i] for i in kept] for row in rows] if rows[1:] else []
-
-
-def markdown(rows: Iterable[Sequence[str]], escape: bool = True) -> str:
-    """Returns a table whose columns line up in plain text too."""
-    cells = [[escaped(cell) if escape else one_line(cell) for cell in row] for row in rows]
-    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    lines = (" | ".join(map(str.ljust, row, widths)) for row in cells)
-    return "\n".join(f"| {line} |" for line in lines) if widths else ""
-
-
-def escaped(text: str) -> str:
-    """Keeps text from acting as Markdown. An underscore inside a word never does."""
-    special = r"[\\`*\[\]<>|&$~#!]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])"
-    return re.sub(special, r"\\\g<0>", one_line(text))
-
-
-def one_line(text: str) -> str:
-    """Returns text with no line break, control character or undecodable byte."""
-    return "".join(c if c.isprintable() else " " for c in text).strip()
