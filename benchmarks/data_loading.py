@@ -24,9 +24,9 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from tff_adaptive.datasets.export import write_npz
 from tff_adaptive.datasets.load import load_population
 from tff_adaptive.datasets.population import Population, model_input
-from tff_adaptive.datasets.readers import npz
 from tff_adaptive.datasets.settings import DataSettings
 
 _EMNIST_ROWS = 814_255
@@ -118,7 +118,7 @@ def _rows(folder: Path) -> None:
 def _write_clients(count: int, path: Path) -> None:
     x = np.random.default_rng(0).integers(256, size=(4 * count, 28, 28), dtype=np.uint8)
     population = Population.from_arrays(x, x[:, 0, 0] % 10, num_clients=count)
-    npz.write(population, path, compress=False)
+    write_npz(population, path, compress=False)
 
 
 def _million(folder: Path) -> None:

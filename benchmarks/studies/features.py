@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
+from tff_adaptive.datasets.export import write_npz
 from tff_adaptive.datasets.load import load_population
 from tff_adaptive.datasets.population import model_input
-from tff_adaptive.datasets.readers import npz
 from tff_adaptive.datasets.settings import DataSettings
 from tff_adaptive.learning import front_end
 from tff_adaptive.models.architectures import fixed_cnn
@@ -44,7 +44,7 @@ def main() -> None:
         batches = np.split(clients.x, range(BATCH, len(clients.x), BATCH))
         x = np.concatenate([features(model_input(batch)) for batch in batches])
         tables[name] = dataclasses.replace(clients, x=x)
-    npz.write(dataclasses.replace(population, **tables), given.out, compress=False)
+    write_npz(dataclasses.replace(population, **tables), given.out, compress=False)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """`bin/dataset.py`."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tff_adaptive import limits
 from tff_adaptive.cli import dataset
 from tff_adaptive.datasets.load import load_population
 from tff_adaptive.datasets.settings import DataSettings
@@ -104,3 +106,48 @@ def test_the_script_runs_without_tensorflow(tmp_path):
     result = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert "500 clients and 5,000 examples" in result.stdout
     assert "numpy" in result.stderr and "tensorflow" not in result.stderr
+
+
+def test_a_typed_flag_with_no_effect_gets_a_warning(run, caplog):
+    assert run("convert", "sample", "out.npz", "--test_fraction=0.5", "--classes=digits")[0] == 0
+    assert caplog.messages == [
+        "Warning: --test_fraction has no effect on data that has its own test split."
+    ]
+
+
+def test_readings_keep_their_floats_and_shape(run, load, tmp_path):
+    x = np.random.default_rng(0).uniform(36.1, 36.4, (20, 16, 3))
+    np.savez(tmp_path / "in.npz", x=x, y=np.arange(20) % 2)
+    assert run("convert", "in.npz", "out.npz")[0] == 0
+    with np.load(tmp_path / "out.npz") as file:
+        assert sorted(file["features"].tolist()) == sorted(np.float32(x).tolist())
+    assert load(tmp_path / "out.npz").input_shape == (16, 3)
+    assert "16 by 3 features" in run("inspect", "out.npz")[1]
+
+
+def test_a_file_too_large_for_the_process_gets_one_line(tmp_path):
+    with (tmp_path / "large.csv").open("w") as file:
+        file.write("a,label\n" + "1,0\n" * 2000)
+        file.truncate(1 << 30)
+    command = ["sh", "-c", 'ulimit -v 2000000; exec "$@"', "sh", sys.executable, SCRIPT, "convert"]
+    result = subprocess.run(
+        [*command, "large.csv", "out.npz"],
+        cwd=tmp_path,
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 2 and result.stderr.count("\n") == 1
+    assert "this process may use 2.0 GB" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("group", "file"),
+    [("0::/job/step", "job/memory.max"), ("4:memory:/a", "memory/a/memory.limit_in_bytes")],
+)
+def test_the_containers_limit_is_found(group, file, tmp_path):
+    for name, text in (("proc/self/cgroup", group), (f"sys/fs/cgroup/{file}", "1000\n")):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    (tmp_path / "sys/fs/cgroup/memory.max").write_text("max\n")
+    assert limits._container_limits(tmp_path) == [1000]

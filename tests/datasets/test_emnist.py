@@ -7,6 +7,8 @@ import lzma
 import socket
 import sqlite3
 import threading
+import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -41,14 +43,19 @@ class Handler(http.server.BaseHTTPRequestHandler):
         fault = self.server.faults.pop(0) if self.server.faults else None
         start = int(self.headers.get("Range", "bytes=0-")[6:-1])
         self.server.starts.append(start)
-        if fault == "no ranges" or self.headers.get("If-Range", "v1") != "v1":
+        if fault == "busy":
+            self.send_response(503)
+            self.send_header("Retry-After", 5)
+            return self.end_headers()
+        if fault == "slow":
+            time.sleep(0.3)
+        if fault == "no ranges":
             start = 0
         if isinstance(fault, int) or start >= len(body):
             return self.send_error(fault or 416)
         self.send_response(206 if start else 200)
         self.send_header("Content-Length", len(body) - start)
         self.send_header("Content-Range", f"bytes {start}-{len(body) - 1}/{len(body)}")
-        self.send_header("ETag", "v1")
         if self.server.checksum:
             md5 = base64.b64encode(hashlib.md5(body).digest()).decode()
             self.send_header("x-goog-hash", f"md5={md5}")
@@ -67,7 +74,9 @@ def server(database, monkeypatch):
         server.body = lzma.compress(database.read_bytes(), lzma.FORMAT_ALONE, preset=0)
         server.faults, server.starts, server.checksum = [], [], True
         monkeypatch.setenv("TFF_ADAPTIVE_EMNIST_URL", f"http://127.0.0.1:{server.server_port}/e")
-        monkeypatch.setattr(download, "_PAUSE_SECONDS", 0)
+        server.pauses = []
+        clock = types.SimpleNamespace(sleep=server.pauses.append, time=time.time)
+        monkeypatch.setattr("urllib3.util.retry.time", clock)
         threading.Thread(target=server.serve_forever, args=(0.005,)).start()
         yield server
         server.shutdown()
@@ -104,6 +113,16 @@ def test_retries(faults, starts, server, load, wanted):
     server.faults = list(faults)
     assert load("emnist").sha256 == wanted
     assert server.starts == starts
+
+
+def test_a_busy_or_slow_server_is_waited_for(server, load, wanted, monkeypatch):
+    # At a hundredth of the real times, this server answers after half a minute.
+    monkeypatch.setattr(
+        download, "_TIMEOUT_SECONDS", tuple(t / 100 for t in download._TIMEOUT_SECONDS)
+    )
+    server.faults = ["busy", "busy", "slow"]
+    assert load("emnist").sha256 == wanted
+    assert (server.pauses, server.starts) == ([5, 5], [0, 0, 0])
 
 
 @pytest.mark.parametrize("kept", ["sound", "garbage", "too long"])
@@ -167,14 +186,14 @@ def test_a_web_page_in_place_of_the_file(server, load):
 
 @pytest.mark.parametrize("silent", [False, True])
 def test_without_a_network_the_advice_works(silent, server, load, wanted, monkeypatch, tmp_path):
-    monkeypatch.setattr(download, "_CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr(download, "_TIMEOUT_SECONDS", (0.1, 0.1))
     with socket.socket() as dead:
         dead.bind(("127.0.0.1", 0))
         if silent:
             dead.listen()
         monkeypatch.setenv("TFF_ADAPTIVE_EMNIST_URL", f"http://127.0.0.1:{dead.getsockname()[1]}/")
         archive = tmp_path / "cache" / "emnist_all.sqlite.lzma"
-        with pytest.raises(UserError, match="no answer" if silent else "refused") as error:
+        with pytest.raises(UserError, match="timed out" if silent else "refused") as error:
             load("emnist")
         assert f"save it as {archive}" in str(error.value)
         archive.write_bytes(server.body)

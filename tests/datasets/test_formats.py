@@ -5,13 +5,17 @@ import gzip
 import io
 import json
 import lzma
+import shutil
+import tarfile
 import zipfile
 from pathlib import Path
 
 import h5py
 import numpy as np
+import pyarrow
 import pytest
 from PIL import Image
+from pyarrow import parquet
 
 from tff_adaptive.datasets.population import Population
 from tff_adaptive.errors import UserError
@@ -113,7 +117,6 @@ def json_lines(w, folder):
 
 
 def flower(w, folder):
-    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     for split, mask in halves(w):
         columns = {
             "image": [{"bytes": png(image), "path": None} for image in w.images[mask]],
@@ -127,7 +130,6 @@ def flower(w, folder):
 
 
 def parquet_lists(w, folder):
-    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     columns = dict(x=w.images.tolist(), y=w.labels, is_test=w.is_test)
     columns["client"] = pyarrow.array(w.ids).dictionary_encode()
     parquet.write_table(pyarrow.table(columns), folder / "data.csv", row_group_size=5)
@@ -155,8 +157,42 @@ def image_folders(w, folder):
     return folder
 
 
+def zipped_images(w, folder):
+    image_folders(w, folder / "images")
+    return shutil.make_archive(folder / "data", "zip", folder, "images")
+
+
+def tarred_leaf(w, folder):
+    return shutil.make_archive(folder / "data", "gztar", leaf(w, folder / "leaf"))
+
+
+def npz_for_each_client(w, folder):
+    for client in set(w.ids):
+        own = w.ids == client
+        np.savez(folder / f"{client}.npz", x=w.images[own], y=w.labels[own], is_test=w.is_test[own])
+    return folder
+
+
+def hdf5_with_other_names(w, folder):
+    with h5py.File(folder / "data.h5", "w") as file:
+        for split, mask in halves(w):
+            file[f"{split}_set_scans"], file[f"{split}_set_grade"] = w.images[mask], w.labels[mask]
+            file[f"{split}_set_patient"] = w.ids[mask].tolist()
+        file["kinds"] = [b"round", b"square"]
+    return folder / "data.h5"
+
+
+def hdf5_group_for_each_client(w, folder):
+    with h5py.File(folder / "data.h5", "w") as file:
+        for client in set(w.ids):
+            for name, array in dict(x=w.images, y=w.labels, is_test=w.is_test).items():
+                file[f"{client}/{name}"] = array[w.ids == client]
+    return folder / "data.h5"
+
+
 WRITERS = [own_npz, keras_npz, torch_npz, hdf5, hdf5_training_file, hdf5_arrays, leaf]
 WRITERS += [json_lines, flower, parquet_lists, pixel_csv, image_folders]
+WRITERS += [zipped_images, tarred_leaf, hdf5_with_other_names, hdf5_group_for_each_client]
 
 
 @pytest.fixture(scope="module")
@@ -183,6 +219,60 @@ def test_format_gives_the_same_population(write, writers, expected, load, tmp_pa
     population = load(write(writers, tmp_path))
     np.testing.assert_array_equal(population.train.x, expected.train.x)
     assert population.sha256 == expected.sha256
+
+
+def test_an_npz_for_each_client(writers, expected, load, tmp_path):
+    folder = npz_for_each_client(writers, tmp_path)
+    assert load(folder, client_column="filename").sha256 == expected.sha256
+
+
+def test_arrays_with_names_of_the_users_own(load, tmp_path):
+    x, y = np.arange(24.0).reshape(8, 3), np.arange(8) % 2
+    wanted = Population.from_arrays(x, y, y).sha256
+    path = saved(tmp_path, train_set_x=x, train_set_y=y, train_set_who=y, kinds=["a", "b"])
+    assert load(path, label_column="train_set_y", client_column="who").sha256 == wanted
+    path = saved(tmp_path, signals=x, stage=y, who=y, spare=x)
+    with pytest.raises(UserError, match=r"--label_column.*--client_column.*--ignore_columns"):
+        load(path)
+    flags = dict(label_column="stage", client_column="who", ignore_columns=("spare",))
+    assert load(path, **flags).sha256 == wanted
+
+
+@pytest.mark.parametrize("name", ["../escaped.csv", "{}/escaped.csv", "link"])
+def test_unpacking_stays_in_its_folder(name, load, monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    member = tarfile.TarInfo(name.format(tmp_path))
+    if name == "link":
+        member.type, member.linkname = tarfile.SYMTYPE, str(tmp_path)
+    with tarfile.open(tmp_path / "a.tar", "w") as archive:
+        archive.addfile(member)
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("../escaped.csv", "a,label")
+    for path in ("a.tar", "a.zip"):
+        with pytest.raises(UserError, match="paths that lead out of it"):
+            load(tmp_path / path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.tar", "a.zip"]
+
+
+def test_kaggles_letters_are_those_of_the_idx_files(writers, load, idx_bytes, tmp_path):
+    x, y = writers.images, np.array([1, 9, 26] * 8)
+    idx = put(tmp_path / "emnist-letters-train-images-idx3-ubyte", idx_bytes(x))
+    put(tmp_path / "emnist-letters-train-labels-idx1-ubyte", idx_bytes(y))
+    np.savetxt(tmp_path / "emnist-letters-train.csv", np.c_[y, x.reshape(24, -1)], "%d", ",")
+    population = load(tmp_path / "emnist-letters-train.csv")
+    assert (population.sha256, population.class_names) == (load(idx).sha256, load(idx).class_names)
+    with pytest.raises(UserError, match="--classes=digits leaves nothing"):
+        load(tmp_path / "emnist-letters-train.csv", classes="digits")
+
+
+def test_a_column_that_names_each_row_is_named_with_advice_that_works(load, tmp_path):
+    for ward in range(2):
+        rows = "".join(f"{70 + 4 * ward + i},{i},{i % 2}\n" for i in range(4))
+        put(tmp_path / f"ward_{ward}.csv", "PatientID,score,label\n" + rows)
+    with pytest.raises(UserError, match="--client_column=filename --ignore_columns=PatientID"):
+        load(tmp_path)
+    population = load(tmp_path, client_column="filename", ignore_columns=("PatientID",))
+    assert population.train.ids.tolist() == ["ward_0", "ward_1"]
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -332,6 +422,15 @@ def test_objects_in_an_npz_are_never_unpickled(load, tmp_path):
     assert not (tmp_path / "unpickled").exists()
 
 
+def test_the_advice_for_a_pickled_dictionary_works(load, tmp_path):
+    path = saved(tmp_path, data={"x": np.eye(4), "y": np.arange(4)})
+    with pytest.raises(UserError, match="pickled") as error:
+        load(path)
+    advice = str(error.value).rpartition("arrays: ")[2]
+    eval(advice, {"np": np, "path": path, "new_path": tmp_path / "new.npz"})
+    assert load(tmp_path / "new.npz").input_shape == (4,)
+
+
 def test_client_ids_that_fit_no_split_are_not_dropped(load, tmp_path):
     x, y = np.eye(4), np.arange(4)
     with pytest.raises(UserError, match="client_ids_train"):
@@ -348,10 +447,12 @@ def test_size_limits(load, monkeypatch, tmp_path):
     with pytest.raises(UserError, match="memory"):
         load(tmp_path / "hollow.h5")
 
-    monkeypatch.setattr("tff_adaptive.datasets.limits.EXPANSION_FREE_BYTES", 1 << 20)
+    monkeypatch.setattr("tff_adaptive.limits.EXPANSION_FREE_BYTES", 1 << 20)
     np.savez_compressed(tmp_path / "zeros.npz", x=np.zeros((2, 1 << 18)), y=[0, 1])
     text = put(tmp_path / "blank.csv.bz2", bz2.compress(b"a,label\n" + b"1,0\n" * (1 << 19)))
-    for path in (tmp_path / "zeros.npz", text):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_BZIP2) as archive:
+        archive.writestr("a.csv", "1,0\n" * (1 << 19))
+    for path in (tmp_path / "zeros.npz", text, tmp_path / "a.zip"):
         with pytest.raises(UserError, match="unpacks to over 500 times"):
             load(path)
 

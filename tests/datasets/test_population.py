@@ -210,7 +210,7 @@ def test_the_hash_sees_every_difference():
         (dict(class_names=["only"]), "the label 1 but 1 class names"),
         (dict(x=[[0], [np.inf]]), r"x\[1\], column '1'"),
         (dict(x=[[0], [1, 2]]), "differ in length"),
-        (dict(x=-np.ones((2, 3, 3))), "--pixel_range=-1,1"),
+        (dict(x=-np.ones((2, 28, 28))), "--pixel_range=-1,1"),
         (dict(x=[], y=[]), "no examples"),
         (dict(client_ids=["a", None]), r"client_ids\[1\]: the client id is missing"),
         (dict(client_ids=["a", "b"]), "--test_by=client"),
@@ -235,3 +235,45 @@ def test_other_data_is_read_whole_and_lined_up_by_column_name(load, tmp_path):
     other = load_population(settings, hold_out=False, feature_names=own.feature_names)
     assert other.train.x.tolist() == [[10, 20]]
     assert own.has_own_test_split and not other.has_own_test_split
+
+
+def test_a_model_gets_its_columns_by_name_or_a_refusal(tmp_path, caplog):
+    (tmp_path / "t.csv").write_text("B,town,a,label\n1,Rome,2,0\n")
+
+    def read(*names, **flags):
+        settings = DataSettings(data=tmp_path / "t.csv", **flags)
+        return load_population(settings, hold_out=False, feature_names=names).train.x.tolist()
+
+    assert read("a", "b") == [[2, 1]] and "does not take the columns 'town'" in caplog.text
+    with pytest.raises(UserError, match="lacks the model's columns 'c', 'd'"):
+        read("a", "c", "d")
+    assert read("p", "q", ignore_columns=("town",)) == [[1, 2]] and "their order" in caplog.text
+
+
+def test_testing_by_client_gives_unseen_clients_even_with_a_given_split():
+    ids, is_test = np.arange(3000) // 30, np.arange(3000) % 30 < 3
+    population = from_arrays(ROWS, TEN, ids, is_test=is_test, test_by="client")
+    assert len(population.test) > 3 and not set(population.test.ids) & set(population.train.ids)
+    assert sorted(all_rows(population)[:, 0]) == list(range(3000))
+    assert not population.has_own_test_split and "test_fraction" not in population.unused_flags
+    unseen = from_arrays(ROWS, TEN, ids, is_test=ids < 2, test_by="client")
+    assert unseen.test.ids.tolist() == ["0", "1"] and "test_fraction" in unseen.unused_flags
+
+
+def test_the_real_share_is_told_and_not_published(caplog):
+    population = from_arrays(ROWS, TEN, np.arange(3000) // 3)
+    assert len(population.test.y) == 1000 and "holds 33% of the examples" in caplog.text
+    assert "33" not in " ".join(population.notes)
+    caplog.clear()
+    from_arrays(ROWS, TEN, np.arange(3000) // 30)
+    assert not caplog.text
+
+
+def test_flags_that_had_no_effect(load, tmp_path):
+    (tmp_path / "t.csv").write_text("user,a,label\nu,1,0\nu,2,1\n")
+    of_images = {"polarity", "orientation", "pixel_range", "image_shape"}
+    assert set(load(tmp_path / "t.csv").unused_flags) == {*of_images, "sheet"}
+    np.savez(tmp_path / "t.npz", images=np.ones((2, 4, 4)), y=[0, 1], user=[1, 1], is_test=[0, 1])
+    unused = load(tmp_path / "t.npz").unused_flags
+    assert set(unused) == {"sheet", "decimal_mark", "test_fraction", "test_by", "split_seed"}
+    assert unused["test_fraction"] == "on data that has its own test split"

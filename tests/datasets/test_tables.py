@@ -5,6 +5,7 @@ import json
 import re
 
 import numpy as np
+import openpyxl
 import pytest
 
 from tff_adaptive.datasets.population import Population
@@ -64,6 +65,11 @@ SAME = {
     "a column of remarks": each_line(lambda i, line: f"{line},{'' if i % 2 else 'Remarks'}"),
     "trailing separator": CLEAN.replace("\n", ",\n"),
     "quoted": each_line(lambda i, line: '"' + line.replace(",", '","') + '"'),
+    "a space before quotes": each_line(lambda i, line: f'{line}, "{"a, b" if i else "notes"}"'),
+    "line breaks in quotes": each_line(
+        lambda i, line: line + (',"one\ntwo, ""a"", b, c, d\n"' if i else ",notes")
+    ),
+    "short rows": each_line(lambda i, line: line + [",notes", "", ",ok,,"][i and 1 + i % 2]),
     "excel text": CLEAN.replace("007", '="007"'),
     "float labels": each_line(lambda i, line: line + ".0" * bool(i)),
     "float labels with commas": re.sub(r"(\d)\n", r"\1,0\n", GERMAN),
@@ -104,7 +110,7 @@ def test_same_as_the_arrays(form, read):
 
 
 def test_batches_of_any_size_agree(read, monkeypatch):
-    monkeypatch.setattr("tff_adaptive.datasets.readers.delimited._BATCH_CHARACTERS", 1)
+    monkeypatch.setattr("tff_adaptive.datasets.readers.grids._BLOCK_CELLS", 1)
     remarks = each_line(lambda i, line: line + (',"two\nlines"' if i == 2 else ",note"))
     wanted = Population.from_arrays(X, Y, IDS).sha256
     assert read(remarks, ignore_columns=("note",)).sha256 == read(GERMAN).sha256 == wanted
@@ -125,6 +131,14 @@ BROKEN = [
     (CLEAN.replace("7,52", ",52"), "line 4, column 'client': the client id is missing"),
     (CLEAN.replace("-3,2", "-3,2,9"), "line 4 has 5 cells"),
     (CLEAN.replace("7,52", '"7,52'), "line 4: a quotation mark is never closed"),
+    (
+        each_line(lambda i, line: line + [",notes", ",ok", ',"5 inch'][i and 1 + (i == 3)]),
+        "line 4: a quotation mark is never",
+    ),
+    (
+        each_line(lambda i, line: line + [",notes", ",ok", ',"5 inch'][i and 1 + (i in (2, 4))]),
+        "line 3: a quotation mark is never",
+    ),
     (GERMAN.replace("4,75", "4.75"), "line 5, column 'income'.*decimal comma"),
     ("user;a;y\nu;1.234;0\nu;5;1", "line 2, column 'a': '1.234' could be 1.234 or 1234"),
     ('user,a,y\nu,"1,234",0\nu,5,1', "could be 1234 or 1.234. Give --decimal_mark"),
@@ -202,3 +216,70 @@ def test_public_scaling_constants(read):
     assert read(CLEAN, feature_offset=("40", "0"), feature_scale=("8", "8")).sha256 == wanted
     with pytest.raises(UserError, match="3 numbers for 2 features"):
         read(CLEAN, feature_scale=("1", "2", "3"))
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_every_bad_column_is_named_at_once(as_json, read):
+    rows = [dict(user="u", wood="oak", width=w, depth=1, label=y) for w, y in ((1, ""), ("?", 1))]
+    lines = [",".join(rows[0]), *(",".join(map(str, row.values())) for row in rows)]
+    with pytest.raises(UserError) as error:
+        read(json.dumps(rows) if as_json else "\n".join(lines))
+    assert re.findall(r"column '(\w+)'", str(error.value)) == ["label", "wood", "width"]
+
+
+def test_text_that_is_not_latin_keeps_its_letters(read):
+    ids = ["表ｱ", "€5", "Иван", "40 ℃ № ㎡"]
+    text = "user,a,y\n" + "".join(f"{name},{i},{i}\n" for name in ids for i in (0, 1))
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
+        assert read(text.encode(encoding)).train.ids.tolist() == sorted(ids)
+
+
+def workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+SHEET = [list(RECORDS[0]), *(list(record.values()) for record in RECORDS)]
+
+
+def test_a_workbook_with_a_title_a_margin_and_notes(load, tmp_path, caplog):
+    rows = [["Survey"], [], *([None, *row] for row in SHEET)]
+    path = workbook(tmp_path / "t.xlsx", about=[["Exported", "today"]], data=rows)
+    assert load(path).sha256 == Population.from_arrays(X, Y, IDS).sha256
+    assert "1 of 2 sheets were left out: 'about'" in caplog.text
+
+
+def test_a_workbook_with_several_tables(load, tmp_path):
+    path = workbook(tmp_path / "t.xlsx", Train=SHEET[:5], Test=SHEET[:1] + SHEET[5:])
+    assert load(path).sha256 == Population.from_arrays(X, Y, IDS, is_test=np.arange(6) > 3).sha256
+    path = workbook(tmp_path / "t.xlsx", old=SHEET[:3], new=SHEET)
+    with pytest.raises(UserError, match=r"'old', 'new'\. Choose one with --sheet"):
+        load(path)
+    assert load(path, sheet="New").sha256 == Population.from_arrays(X, Y, IDS).sha256
+
+
+def test_a_typed_number_is_never_read_as_thousands(load, tmp_path):
+    path = workbook(tmp_path / "t.xlsx", s=[["user", "a", "y"], ["u", "2,5", 0], ["u", 1.234, 1]])
+    with pytest.raises(UserError, match=r"row 3, column 'a'.*Write all numbers alike"):
+        load(path)
+
+
+def test_columns_that_only_tell_rows_apart_get_a_warning_whose_advice_works(read, caplog):
+    rows = (f"{i + 1},{1700000000 + 60 * i},{7000 + i % 9},c{i % 5},{i % 7},1" for i in range(40))
+    text = "\n".join(["No.,when,Patient ID,client,a,label", *rows])
+    assert read(text).feature_names == ("No.", "when", "Patient ID", "a")
+    assert (
+        "'No.' looks like a row number; 'when' looks like a timestamp; 'Patient ID'" in caplog.text
+    )
+    assert "--ignore_columns='No.,when,Patient ID'" in caplog.text
+    inexact = sum((1700000000 + 60 * i) % 128 > 0 for i in range(40))
+    assert f"{inexact} values above 16,777,216 were rounded" in caplog.text
+    caplog.clear()
+    assert read(text, ignore_columns=("No.", "when", "Patient ID")).feature_names == ("a",)
+    assert "looks like" not in caplog.text

@@ -4,20 +4,25 @@ import dataclasses
 import io
 import sys
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
+from tff_adaptive import limits
 from tff_adaptive.cli import command
 from tff_adaptive.datasets.settings import DataSettings
 from tff_adaptive.errors import UserError
+from tff_adaptive.problems import warn
 from tff_adaptive.settings import Settings, declarations, setting
+
+if TYPE_CHECKING:
+    from tff_adaptive.datasets.population import Population
 
 _USAGE = """
 Shows how data is read, or saves it as an .npz that loads quickly.
 
-  dataset.py inspect PATH [flags]           print figures and save pictures
+  dataset.py inspect PATH [flags]           print statistics and save plots
   dataset.py convert PATH OUT.npz [flags]   save the data with its clients and splits
 
-PATH is whatever --data takes: sample, emnist, a file or a folder.
+PATH is whatever --data takes: sample, emnist, a file, a folder or an archive.
 """
 
 
@@ -62,15 +67,31 @@ def _run(argv: list[str]) -> None:
             raise UserError(f"--{other.name} is not a flag of {action}. Leave it out.")
     data = command.build(DataSettings, {**given, "data": paths[0]})
     if action == "inspect":
-        _inspect(data, command.build(_InspectSettings, given))
+        population = _load(data, given)
+        _inspect(data, population, command.build(_InspectSettings, given))
     else:
-        _convert(data, Path(paths[1]).expanduser(), command.build(_ConvertSettings, given))
+        settings, path = command.build(_ConvertSettings, given), Path(paths[1]).expanduser()
+        _check_output(data, path, settings)
+        _convert(data, _load(data, given), path, settings)
 
 
-def _inspect(data: DataSettings, settings: _InspectSettings) -> None:
-    from tff_adaptive.datasets import describe, load
+def _load(data: DataSettings, given: dict[str, Any]) -> "Population":
+    from tff_adaptive.datasets.load import load_population
 
-    population = load.load_population(data)
+    population = load_population(data)
+    flags = dataclasses.asdict(data)
+    unmet = {
+        d.name: n.words for d in declarations(DataSettings) for n in d.needs if not n.is_met(flags)
+    }
+    for name, words in (unmet | dict(population.unused_flags)).items():
+        if name in given:
+            warn(f"--{name} has no effect {words}.")
+    return population
+
+
+def _inspect(data: DataSettings, population: "Population", settings: _InspectSettings) -> None:
+    from tff_adaptive.datasets import describe
+
     print(*describe.summary(population), "", sep="\n")
     print(*describe.client_lines(population.train, every=settings.all_clients), "", sep="\n")
     print(*population.notes, f"SHA-256 of the content: {population.sha256}", sep="\n", flush=True)
@@ -81,10 +102,7 @@ def _inspect(data: DataSettings, settings: _InspectSettings) -> None:
         print(f"Saved {path}")
 
 
-def _convert(data: DataSettings, path: Path, settings: _ConvertSettings) -> None:
-    from tff_adaptive.datasets import load
-    from tff_adaptive.datasets.readers import npz
-
+def _check_output(data: DataSettings, path: Path, settings: _ConvertSettings) -> None:
     if path.suffix != ".npz" or path.is_dir():
         raise UserError(f"The output {path} must be a file whose name ends in .npz.")
     if path.exists():
@@ -93,9 +111,16 @@ def _convert(data: DataSettings, path: Path, settings: _ConvertSettings) -> None
             raise UserError(f"The output {path} is the input. Give it another name.")
         if not settings.overwrite:
             raise UserError(f"{path} exists. Give another name, or --overwrite to replace it.")
-    population = load.load_population(data)
+
+
+def _convert(
+    data: DataSettings, population: "Population", path: Path, settings: _ConvertSettings
+) -> None:
+    from tff_adaptive.datasets import export
+
     path.parent.mkdir(parents=True, exist_ok=True)
-    npz.write(population, path, compress=settings.compress)
+    with limits.within_memory(data.data):
+        export.write_npz(population, path, compress=settings.compress)
     print(*population.notes, f"SHA-256 of the content: {population.sha256}", sep="\n")
     examples = sum(len(clients.y) for clients in population.splits.values())
     print(

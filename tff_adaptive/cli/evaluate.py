@@ -20,7 +20,7 @@ Reports a trained model's accuracy: pooled, over clients and by class.
   evaluate --run_dir=runs/NAME --data=PATH   on other data
 """
 # Other data must be scaled and selected as the run's was, but may be laid out differently.
-_INHERITED = ("classes", "feature_offset", "feature_scale")
+_INHERITED = ("classes", "feature_offset", "feature_scale", "reading_version")
 
 
 @dataclasses.dataclass(frozen=True)

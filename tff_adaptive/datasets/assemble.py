@@ -1,19 +1,33 @@
 """Turns the rows that a reader found into a population. Every source takes this one path."""
 
+from typing import Any
+
 import numpy as np
 
-from tff_adaptive.datasets import conventions, limits, ordering, partition, splits
+from tff_adaptive import limits
+from tff_adaptive.datasets import conventions, ordering, partition, splits, suspects
+from tff_adaptive.datasets.clients import Clients
 from tff_adaptive.datasets.examples import SPLITS, TEST, TRAIN, VALIDATION, Examples, Names
 from tff_adaptive.datasets.inputs import Inputs
-from tff_adaptive.datasets.population import Clients, Population
 from tff_adaptive.datasets.settings import DataSettings
 from tff_adaptive.errors import UserError
+
+_OF_IMAGES = ("pixel_range", "polarity", "orientation")
+# The flags that only some readers consult.
+_NEEDS = {
+    "client_column": "on data without named columns or arrays",
+    "label_column": "on data without named columns or arrays",
+    "ignore_columns": "on data without named columns or arrays",
+    "decimal_mark": "on data that is not a text table or a workbook",
+    "sheet": "on data that is not a workbook",
+    "image_shape": "on data that is a table already",
+}
 
 
 def assemble(
     inputs: Inputs, examples: Examples, source: str, *, hold_out: bool = True
-) -> Population:
-    """Applies the conventions, the choice of classes, the partition and the splits.
+) -> dict[str, Any]:
+    """Returns a population's fields, after its conventions, classes, partition and splits.
 
     Without `hold_out` no split is made, so the test split may be empty.
     """
@@ -23,14 +37,19 @@ def assemble(
     limits.check(source, "examples", len(examples), limits.EXAMPLES)
     x, notes = inputs.finish()
     notes = [*examples.notes, *notes]
-    if x.ndim == 4:
+    names = tuple(inputs.feature_names) if x.shape[1:] == (len(inputs.feature_names),) else ()
+    suspects.warn_of_inputs(x, names)
+    unused = {flag: words for flag, words in _NEEDS.items() if flag not in inputs.consulted}
+    if x.dtype != np.uint8:
+        unused |= dict.fromkeys(_OF_IMAGES, "on data that is not images")
+    else:
         x, said = conventions.upright_on_white(
             x, examples.transposed, inputs.conventional, settings
         )
         notes += said
     y, class_names, said = conventions.class_numbers(examples, x.shape[1:], source)
     notes += said
-    conventions.warn_of_twins(class_names, "classes")
+    suspects.warn_of_twins(class_names, "classes")
     split = np.zeros(len(y), np.int8) if examples.split is None else examples.split.copy()
     clients = examples.clients
 
@@ -45,29 +64,37 @@ def assemble(
         notes.append("The data has no training split, so the splits that it names were ignored.")
 
     keys = ordering.content_keys(x, y)
-    clients, simulated, said = _clients(clients, y, split, keys, settings)
+    given = clients
+    clients, simulated, said = _clients(given, y, split, keys, settings)
     notes += said
     has_test = bool((split == TEST).any())
-    if hold_out and not has_test:
-        notes.append(splits.hold_out(split, TEST, clients, keys, settings))
-    if hold_out and settings.validation_fraction:
-        if (split == VALIDATION).any():
-            notes.append("The data has its own validation split, so no other was made.")
-        else:
-            notes.append(splits.hold_out(split, VALIDATION, clients, keys, settings))
+    made: list[int] = []
+    if hold_out:
+        made, said = splits.make_missing(split, clients, keys, settings, examples.client_column)
+        notes += said
+    for part in (TEST, VALIDATION):
+        if part not in made and (split == part).any():
+            words = f"on data that has its own {SPLITS[part]} split"
+            unused[f"{SPLITS[part]}_fraction"] = words
+            # Asking for unseen clients is met by a split that has them.
+            if getattr(settings, f"{SPLITS[part]}_by") == "example" or part == VALIDATION:
+                unused[f"{SPLITS[part]}_by"] = words
+    if not made and clients is given:
+        unused["split_seed"] = "on data that has its own clients and splits"
 
     order = ordering.sort_within(split.astype(np.int64) * len(clients.values) + clients.codes, keys)
     ends = np.cumsum(np.bincount(split, minlength=len(SPLITS)))
     train, test, validation = (_group(x, y, clients, rows) for rows in np.split(order, ends[:-1]))
-    return Population(
-        train,
-        test,
-        validation if len(validation) else None,
-        class_names,
-        simulated,
-        tuple(notes),
-        tuple(inputs.feature_names or ()) if x.ndim == 2 else (),
-        has_test,
+    return dict(
+        train=train,
+        test=test,
+        validation=validation if len(validation) else None,
+        class_names=class_names,
+        simulated_clients=simulated,
+        notes=tuple(notes),
+        feature_names=names,
+        has_own_test_split=has_test and TEST not in made,
+        unused_flags=unused,
     )
 
 
@@ -78,7 +105,7 @@ def _clients(
     if given is not None and not settings.partition:
         simulated = all(name.startswith(partition.PREFIX) for name in given.values)
         if not simulated:
-            conventions.warn_of_twins(given.values.tolist(), "clients")
+            suspects.warn_of_twins(given.values.tolist(), "clients")
         if not settings.num_clients:
             return given, simulated, [f"The data's clients are simulated. {caveat}"] * simulated
         if not simulated:

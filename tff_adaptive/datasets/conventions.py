@@ -1,18 +1,16 @@
 """Brings images and labels to our conventions, and says what that took."""
 
 import decimal
-import logging
 import re
 import string
-import unicodedata
-from collections.abc import Sequence
 
 import numpy as np
 
-from tff_adaptive.datasets import limits, naming
+from tff_adaptive import limits
 from tff_adaptive.datasets.examples import Examples
 from tff_adaptive.datasets.settings import DataSettings
 from tff_adaptive.errors import UserError
+from tff_adaptive.tables.names import listed
 
 DIGITS = tuple(string.digits)
 EMNIST_CLASSES = tuple(string.digits + string.ascii_uppercase + string.ascii_lowercase)
@@ -85,7 +83,7 @@ def class_numbers(
         elif low < 0 or high >= min(limits.CLASSES, max(_SPARSE, 2 * len(numbers))):
             order = {number: i for i, number in enumerate(sorted(set(numbers)))}
             names, numbers = tuple(map(str, order)), [order[number] for number in numbers]
-            notes.append(f"The labels {naming.listed(names)} were numbered from 0 in that order.")
+            notes.append(f"The labels {listed(names)} were numbered from 0 in that order.")
         elif high == 61 and input_shape == (28, 28, 1):
             names = EMNIST_CLASSES
         else:
@@ -93,16 +91,16 @@ def class_numbers(
     else:
         if names is None:
             names = tuple(texts)
-            notes.append(f"The labels {naming.listed(names)} were numbered from 0 in that order.")
+            notes.append(f"The labels {listed(names)} were numbered from 0 in that order.")
         known = {name: i for i, name in enumerate(names)}
         if unknown := [text for text in texts if text not in known]:
             raise UserError(
-                f"{source} has the labels {naming.listed(unknown)}, which are not among the "
-                f"class names {naming.listed(names)}. Add them or correct them."
+                f"{source} has the labels {listed(unknown)}, which are not among the "
+                f"class names {listed(names)}. Add them or correct them."
             )
         numbers = [known[text] for text in texts]
     if len(set(names)) < len(names):
-        raise UserError(f"{source} repeats a class name in {naming.listed(names)}. Rename one.")
+        raise UserError(f"{source} repeats a class name in {listed(names)}. Rename one.")
     return np.array(numbers, np.int32)[examples.labels.codes], names, notes
 
 
@@ -123,31 +121,12 @@ def _first_place(examples: Examples, label: str) -> str:
     return examples.place(int(np.argmax(examples.labels.codes == code)))
 
 
-def warn_of_twins(names: Sequence[str], what: str) -> None:
-    """Warns of names that may be two spellings of one.
-
-    This is logged and not noted, because notes are published and these names may be private.
-    """
-    seen: dict[str, str] = {}
-    for name in names:
-        loose = unicodedata.normalize("NFKC", name).casefold().rstrip(".").lstrip("0")
-        # EMNIST's A and a are meant to differ.
-        if (other := seen.setdefault(loose, name)) != name and len(name + other) > 2:
-            logging.getLogger(__name__).warning(
-                "Warning: %r and %r are taken to be different %s. Correct one if they are not.",
-                other,
-                name,
-                what,
-            )
-            return
-
-
 def digits_of(y: np.ndarray, class_names: tuple[str, ...]) -> np.ndarray:
     """Returns the digit that each row shows, or -1."""
     digits = np.array([int(name) if name in DIGITS else -1 for name in class_names], np.int32)[y]
     if (digits < 0).all():
         raise UserError(
-            f"--classes=digits leaves nothing: the classes are {naming.listed(class_names)}. "
+            f"--classes=digits leaves nothing: the classes are {listed(class_names)}. "
             "Use --classes=all."
         )
     return digits

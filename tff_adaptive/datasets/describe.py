@@ -1,4 +1,4 @@
-"""Figures and pictures with which to check that data was read right."""
+"""Statistics and plots with which to check that data was read right."""
 
 import warnings
 from collections.abc import Iterator
@@ -33,11 +33,12 @@ def printable(name: str, most: int = 24) -> str:
 def summary(population: Population) -> Iterator[str]:
     """Yields the lines of a report."""
     train, shape = population.train, population.input_shape
-    if len(shape) == 3:
+    if population.has_images:
         kind = {1: "grey", 3: "colour"}.get(shape[2], f"{shape[2]}-channel")
         yield f"Inputs: {kind} images, {shape[0]} high and {shape[1]} wide"
     else:
-        yield f"Inputs: {shape[0]:,} features, from {train.x.min():g} to {train.x.max():g}"
+        size = " by ".join(f"{side:,}" for side in shape)
+        yield f"Inputs: {size} features, from {train.x.min():g} to {train.x.max():g}"
     yield f"Clients: {len(train):,}{' (simulated)' * population.simulated_clients}"
     yield f"Classes: {population.num_classes:,}"
     yield ""
@@ -88,7 +89,7 @@ def save_pictures(population: Population, folder: Path) -> list[Path]:
     from matplotlib.figure import Figure
 
     folder.mkdir(parents=True, exist_ok=True)
-    draw = _contact_sheet if len(population.input_shape) == 3 else _table_sheet
+    draw = _contact_sheet if population.has_images else _table_sheet
     saved = []
     for name, drawing in (("contact_sheet.png", draw), ("histograms.png", _histograms)):
         # Names are the user's text: a dollar sign in one is not mathematics.
@@ -133,7 +134,9 @@ def _contact_sheet(figure: Any, population: Population) -> None:
 
 
 def _table_sheet(figure: Any, population: Population) -> None:
-    train, total = population.train, population.input_shape[0]
+    train = population.train
+    flat = train.x.reshape(len(train.y), -1)
+    total = flat.shape[1]
     shown = min(total, _MOST_FEATURES)
     rows = _spread(len(train.y), 8)
     owners = np.searchsorted(train.offsets, rows, "right") - 1
@@ -141,7 +144,7 @@ def _table_sheet(figure: Any, population: Population) -> None:
         [
             printable(train.ids[owner], 16),
             printable(population.class_names[train.y[row]], 16),
-            *(f"{value:.5g}" for value in train.x[row, :shown]),
+            *(f"{value:.5g}" for value in flat[row, :shown]),
         ]
         for row, owner in zip(rows, owners, strict=True)
     ]
@@ -157,7 +160,7 @@ def _table_sheet(figure: Any, population: Population) -> None:
     table.auto_set_font_size(False)
     table.set_fontsize(8)
     table.auto_set_column_width(range(len(heads)))
-    x = train.x[_spread(len(train.y), 100_000), :shown].astype(float)
+    x = flat[_spread(len(train.y), 100_000), :shown].astype(float)
     for i in range(shown):
         _histogram(figure.add_subplot(grid[1 + i // 4, i % 4]), x[:, i], heads[2 + i], "examples")
 

@@ -2,32 +2,34 @@
 
 import base64
 import hashlib
-import http.client
-import queue
 import re
-import threading
-import time
-import urllib.error
-import urllib.request
 from pathlib import Path
-from typing import Any
 
+import requests
+import urllib3
 from tqdm import tqdm
 
-from tff_adaptive.datasets import limits
+from tff_adaptive import limits
 
-_CONNECT_SECONDS = 6.0
-_STALL_SECONDS = 30.0
-_PAUSE_SECONDS = 0.5
-_TRIES_WITHOUT_PROGRESS = 4
+# To connect, and to wait for a server that has accepted the connection.
+_TIMEOUT_SECONDS = (6.0, 60.0)
+# A machine with no network is told so soon. A busy server is given the time that it asks for.
+_RETRY = urllib3.Retry(
+    total=6,
+    connect=1,
+    read=2,
+    status_forcelist=(408, 429, 500, 502, 503, 504),
+    backoff_factor=0.5,
+    retry_after_max=300,
+)
 
 
 class DownloadError(Exception):
     """The file could not be fetched. What did arrive is kept for the next attempt."""
 
 
-class _Interrupted(Exception):
-    """A failure that is worth another try."""
+class WrongChecksum(DownloadError):
+    """What arrived is not what the server has, and was thrown away."""
 
 
 def download(url: str, path: Path) -> None:
@@ -36,106 +38,41 @@ def download(url: str, path: Path) -> None:
     The caller makes sure that no other process is fetching to the same path.
     """
     partial = path.with_name(path.name + ".part")
-    version = path.with_name(path.name + ".version")
     partial.touch()
-    tries, furthest, reached = 0, partial.stat().st_size, False
-    while True:
-        try:
-            with _request(url, partial, version) as response:
-                reached = True
-                _receive(response, partial, version, path.name)
-            partial.replace(path)
-            version.unlink(missing_ok=True)
-            return
-        except _Interrupted as error:
-            size = partial.stat().st_size
-            tries, furthest = (0 if size > furthest else tries + 1), max(size, furthest)
-            # Trying again where nothing ever answered would only delay the advice.
-            offline = not reached and isinstance(error.__cause__, TimeoutError)
-            if offline or tries >= _TRIES_WITHOUT_PROGRESS:
-                raise DownloadError(str(error)) from None
-            time.sleep(_PAUSE_SECONDS * tries)
-
-
-def _request(url: str, partial: Path, version: Path) -> Any:
-    headers = {}
-    if have := partial.stat().st_size:
-        headers["Range"] = f"bytes={have}-"
-        if version.exists() and (tag := version.read_text()):
-            headers["If-Range"] = tag
-    try:
-        return _open_in_time(urllib.request.Request(url, headers=headers))
-    except urllib.error.HTTPError as error:
-        error.close()
-        if error.code == http.HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-            partial.write_bytes(b"")
-        elif error.code < 500 and error.code not in (408, 429):
-            raise DownloadError(str(error)) from None
-        raise _Interrupted(error) from error
-    except (OSError, http.client.HTTPException) as error:
-        raise _Interrupted(getattr(error, "reason", error)) from error
-    except ValueError as error:
-        raise DownloadError(str(error)) from None
-
-
-def _open_in_time(request: urllib.request.Request) -> Any:
-    """Opens in a thread: a socket's timeout covers neither the name lookup nor many addresses."""
-    outcome: queue.Queue = queue.Queue()
-
-    def attempt() -> None:
-        try:
-            outcome.put(urllib.request.urlopen(request, timeout=_STALL_SECONDS))
-        except Exception as error:
-            outcome.put(error)
-
-    threading.Thread(target=attempt, daemon=True).start()
-    try:
-        result = outcome.get(timeout=_CONNECT_SECONDS)
-    except queue.Empty:
-        raise TimeoutError(f"no answer in {_CONNECT_SECONDS:g} seconds") from None
-    if isinstance(result, Exception):
-        raise result
-    return result
-
-
-def _receive(response: Any, partial: Path, version: Path, name: str) -> None:
-    headers, have = response.headers, 0
-    if response.status == http.HTTPStatus.PARTIAL_CONTENT:
-        have = partial.stat().st_size
-        if not headers.get("Content-Range", "").startswith(f"bytes {have}-"):
-            partial.write_bytes(b"")
-            raise _Interrupted("the server sent the wrong part of the file")
-    length = headers.get("Content-Length", "")
-    total = have + int(length) if length.isdecimal() else None
-    with (
-        partial.open("ab" if have else "wb") as file,
-        tqdm(
-            desc=f"Downloading {name}", total=total, initial=have, unit="B", unit_scale=True
-        ) as bar,
-    ):
-        version.write_text(headers.get("ETag") or headers.get("Last-Modified") or "")
+    with requests.Session() as session:
+        for scheme in ("http://", "https://"):
+            session.mount(scheme, requests.adapters.HTTPAdapter(max_retries=_RETRY))
         while True:
+            had = partial.stat().st_size
             try:
-                data = response.read1(1 << 18)
-            except (OSError, http.client.HTTPException) as error:
-                raise _Interrupted(error) from error
-            if not data:
+                _fetch_rest(session, url, partial, had)
                 break
-            have += file.write(data)
-            limits.check(name, "bytes", have, limits.FILE_BYTES)
-            bar.update(len(data))
-    if total is not None and have != total:
-        raise _Interrupted(f"the connection closed after {have:,} of {total:,} bytes")
+            except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+                if partial.stat().st_size <= had:
+                    cause = getattr(error.args[0], "reason", None) or error
+                    raise DownloadError(cause) from None
+    partial.replace(path)
+
+
+def _fetch_rest(session: requests.Session, url: str, partial: Path, have: int) -> None:
+    headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={have}-"} if have else {})
+    with session.get(url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS) as response:
+        if have and response.status_code == requests.codes.range_not_satisfiable:
+            return _fetch_rest(session, url, partial, 0)
+        response.raise_for_status()
+        have *= response.status_code == requests.codes.partial_content
+        total = have + (response.raw.length_remaining or 0)
+        title = f"Downloading {partial.stem}"
+        with (
+            partial.open("ab" if have else "wb") as file,
+            tqdm(desc=title, total=total, initial=have, unit="B", unit_scale=True) as bar,
+        ):
+            while data := response.raw.read1(1 << 18):
+                bar.update(file.write(data))
+                limits.check(url, "bytes", file.tell(), limits.FILE_BYTES)
     # Google's storage sends a checksum of the whole file, which the LZMA format itself lacks.
-    stated = re.search(r"md5=([\w+/]{22}==)", ",".join(headers.get_all("x-goog-hash", [])))
-    if stated and _md5(partial) != base64.b64decode(stated[1]):
-        partial.write_bytes(b"")
-        raise _Interrupted("the file does not match its checksum")
-
-
-def _md5(path: Path) -> bytes:
-    digest = hashlib.md5(usedforsecurity=False)
-    with path.open("rb") as file:
-        while data := file.read(1 << 20):
-            digest.update(data)
-    return digest.digest()
+    if stated := re.search(r"md5=([\w+/]{22}==)", response.headers.get("x-goog-hash", "")):
+        digest = hashlib.md5(partial.read_bytes(), usedforsecurity=False).digest()
+        if digest != base64.b64decode(stated[1]):
+            partial.unlink()
+            raise WrongChecksum("the file does not match its checksum")

@@ -3,18 +3,21 @@
 import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import filelock
 
 from tff_adaptive import files
-from tff_adaptive.datasets import download
+from tff_adaptive.datasets import download, export
 from tff_adaptive.datasets.assemble import assemble
 from tff_adaptive.datasets.examples import Examples
 from tff_adaptive.datasets.inputs import Inputs
-from tff_adaptive.datasets.readers import npz, streams
+from tff_adaptive.datasets.population import Population
+from tff_adaptive.datasets.readers import archives, npz
 from tff_adaptive.datasets.settings import DataSettings
 from tff_adaptive.errors import UserError
+from tff_adaptive.problems import DamagedFile
 
 URL = "https://storage.googleapis.com/tff-datasets-public/emnist_all.sqlite.lzma"
 _DATABASE = "emnist_all.sqlite"
@@ -51,7 +54,7 @@ def read(inputs: Inputs) -> Examples:
                 if compact.exists():
                     _say(f"{compact} is damaged, and will be made again.")
                 for leftover in folder.glob(".partial-*"):
-                    leftover.unlink()
+                    shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
                 _prepare(compact, classes)
         finally:
             lock.release()
@@ -79,26 +82,26 @@ def _prepare(compact: Path, classes: str) -> None:
     if theirs.is_file():
         try:
             return _convert(theirs, str(theirs), compact, classes)
-        except streams.DamagedFile as error:
+        except DamagedFile as error:
             _say(f"TFF's copy will be replaced. {error}")
             broken = theirs
     for supplied in (archive, theirs.with_name(_ARCHIVE)):
         if supplied.is_file():
             try:
                 return _unpack_and_convert(supplied, compact, classes, broken)
-            except streams.DamagedFile as error:
+            except DamagedFile as error:
                 _say(f"It will be downloaded. {error}")
     url = os.environ.get("TFF_ADAPTIVE_EMNIST_URL") or URL
     try:
-        download.download(url, archive)
         try:
-            return _unpack_and_convert(archive, compact, classes, broken)
-        except streams.DamagedFile:
-            # The part kept from an earlier attempt may have been at fault.
-            archive.unlink()
             download.download(url, archive)
             return _unpack_and_convert(archive, compact, classes, broken)
-    except (download.DownloadError, streams.DamagedFile) as error:
+        except (DamagedFile, download.WrongChecksum):
+            # The part kept from an earlier attempt may have been at fault.
+            archive.unlink(missing_ok=True)
+            download.download(url, archive)
+            return _unpack_and_convert(archive, compact, classes, broken)
+    except (download.DownloadError, DamagedFile) as error:
         reason = "what arrived is not the database" if isinstance(error, UserError) else error
         raise UserError(
             f"EMNIST could not be downloaded ({reason}). Run again to resume, or fetch {url} on "
@@ -107,11 +110,9 @@ def _prepare(compact: Path, classes: str) -> None:
 
 
 def _unpack_and_convert(archive: Path, compact: Path, classes: str, broken: Path | None) -> None:
-    database = compact.with_name(f".partial-{_DATABASE}")
-    try:
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=compact.parent) as folder:
         _say(f"Unpacking {archive}.")
-        with streams.open_bytes(archive) as packed, database.open("wb") as unpacked:
-            shutil.copyfileobj(packed, unpacked, 1 << 20)
+        database = archives.Unpacker(Path(folder)).open(archive, archive).content
         _convert(database, str(archive), compact, classes)
         if broken:
             try:
@@ -119,8 +120,6 @@ def _unpack_and_convert(archive: Path, compact: Path, classes: str, broken: Path
                     shutil.copyfile(database, temporary)
             except OSError as error:
                 _say(f"TFF's copy could not be replaced, which only TFF will mind: {error}")
-    finally:
-        database.unlink(missing_ok=True)
 
 
 def _convert(database: Path, source: str, compact: Path, classes: str) -> None:
@@ -128,8 +127,8 @@ def _convert(database: Path, source: str, compact: Path, classes: str) -> None:
 
     _say(f"Making a compact copy of {source}. This is done once.")
     inputs = Inputs(DataSettings(classes=classes, polarity="keep", pixel_range=("0", "1")))
-    population = assemble(inputs, sqlite.read(database, source, inputs), source)
-    npz.write(population, compact, compress=False)
+    population = Population(**assemble(inputs, sqlite.read(database, source, inputs), source))
+    export.write_npz(population, compact, compress=False)
 
 
 def _say(message: str) -> None:

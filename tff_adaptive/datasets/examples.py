@@ -1,21 +1,17 @@
 """What a reader returns: rows in the file's order, not yet grouped by client."""
 
 import dataclasses
-import re
-import unicodedata
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tff_adaptive.datasets import limits
+from tff_adaptive import limits
 from tff_adaptive.errors import UserError
+from tff_adaptive.tables.names import as_name
 
 SPLITS = ("train", "test", "validation")
 TRAIN, TEST, VALIDATION = range(3)
-_WHOLE = re.compile(r"(-?\d+)\.0+")
-_SAVETXT = re.compile(r"-?\d\.\d{18}e\+\d\d")
-_HARD_SPACE = re.compile("[\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]")
 _MISSING = {"", "nan", "NaN", "<NA>", "N/A", "n/a", "?", "#N/A", "NULL", "null", "\\N"}
 
 # Says where a row is, for an error message.
@@ -28,6 +24,13 @@ def blocks(array: Any, size: int = 1 << 22) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, len(array), step))
 
 
+class Coded(NamedTuple):
+    """A column whose row `i` is `values[codes[i]]`."""
+
+    values: Sequence[Any]
+    codes: np.ndarray
+
+
 @dataclasses.dataclass(frozen=True)
 class Names:
     """A column of client ids or labels: row `i` is `values[codes[i]]`, and `values` is sorted."""
@@ -38,6 +41,8 @@ class Names:
     @staticmethod
     def of(column: Any, what: str, place: Place) -> "Names":
         """Reads a column of text or numbers, such that 7, 7.0 and " 7" agree and "007" differs."""
+        if isinstance(column, Coded):
+            return Names.coded(*column, what, place)
         if isinstance(column, list | tuple):
             # NumPy would round long ids to floats, or pad every name to the longest.
             column = [v[0] if isinstance(v, list) and len(v) == 1 else v for v in column]
@@ -96,22 +101,6 @@ class Names:
         return Names(values, np.concatenate([m[p.codes] for m, p in zip(maps, parts, strict=True)]))
 
 
-def as_name(value: Any) -> str:
-    """Returns an id or label as text, without differences that a reader could not see."""
-    if isinstance(value, bytes):
-        value = value.decode("utf-8", "backslashreplace")
-    text = "" if value is None else str(value).strip()
-    if not text.isascii():
-        text = unicodedata.normalize("NFC", text.encode(errors="backslashreplace").decode())
-        text = _HARD_SPACE.sub(" ", text)
-    if "." in text:
-        if _SAVETXT.fullmatch(text):
-            text = str(float(text))
-        if whole := _WHOLE.fullmatch(text):
-            return whole[1]
-    return text
-
-
 @dataclasses.dataclass(frozen=True)
 class Examples:
     """The labels, clients and splits of the rows that a reader has added to its `Inputs`.
@@ -120,6 +109,7 @@ class Examples:
         place: Where each row's label is.
         split: Each row's position in `SPLITS`, if the source says.
         transposed: Why the images are taken to be stored column by column, if they are.
+        client_column: The column or array that the clients come from, if one does.
     """
 
     labels: Names
@@ -129,6 +119,7 @@ class Examples:
     class_names: tuple[str, ...] | None = None
     transposed: str | None = None
     notes: tuple[str, ...] = ()
+    client_column: str | None = None
 
     def __len__(self) -> int:
         return len(self.labels.codes)

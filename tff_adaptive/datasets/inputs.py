@@ -1,84 +1,137 @@
-"""Collects the model's inputs block by block, as uint8 images or float32 table rows."""
+"""Collects the model's inputs block by block, as uint8 images or float32 features."""
 
+import collections
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from tff_adaptive.datasets import limits, naming
+from tff_adaptive import limits
+from tff_adaptive.datasets import naming, pixels
 from tff_adaptive.datasets.examples import Place, blocks
 from tff_adaptive.datasets.settings import DataSettings
 from tff_adaptive.errors import UserError
+from tff_adaptive.problems import warn
+from tff_adaptive.tables.names import listed, plain
 
-_UNIT, _BYTE, _WORD = (0.0, 1.0), (0.0, 255.0), (0.0, 65535.0)
-# Resampling leaves values such as 1.0000001, which must not change the scale.
-_SLACK = 1e-3
+_TOO_LARGE = "{} values above 16,777,216 were rounded, since float32 keeps about seven digits."
 
 
 class Inputs:
     """The rows that readers have added so far.
 
-    Pixels become bytes as they arrive, so a file of floats never lies in memory whole. A single
-    array that needs no change is kept as it is, and so stays memory-mapped.
+    Known images become bytes as they arrive, so a file of floats never lies in memory whole. A
+    single array that needs no change is kept as it is, and so stays memory-mapped.
+
+    Attributes:
+        feature_names: The columns of a trained model, or else of the first table.
+        conventional: Whether the source is in our own layout, whose scale and polarity are given.
+        consulted: The flags for particular formats that a reader had a use for.
+        changes: How many values or files each lossy step changed, by the warning's text.
     """
 
-    def __init__(self, settings: DataSettings) -> None:
+    def __init__(self, settings: DataSettings, model_features: Sequence[str] = ()) -> None:
         self.settings = settings
-        self.shape: tuple[int, ...] | None = None
-        self.feature_names: Sequence[str] | None = None
-        # Whether the source is in our own layout, whose scale and polarity are given.
+        self.feature_names = model_features
         self.conventional = False
-        self._blocks: list[tuple[np.ndarray, tuple[float, float] | None]] = []
+        self.consulted: set[str] = set()
+        self.changes: collections.Counter[str] = collections.Counter()
+        self._for_model = bool(model_features)
+        self._shape: tuple[int, ...] | None = None
+        self._blocks: list[tuple[np.ndarray, pixels.Span | None]] = []
+        # Blocks whose kind or bit depth only all of the data can settle.
+        self._waiting: list[tuple[np.ndarray, Place]] = []
+        self._known_images = False
         self._bytes = 0
 
     def add(
-        self, x: np.ndarray, place: Place, *, table: bool = False, decoded: bool = False
+        self,
+        x: np.ndarray,
+        place: Place,
+        *,
+        called: str = "",
+        span: pixels.Span | None = None,
     ) -> None:
         """Appends rows.
 
         Args:
-            table: Whether the source calls them features. If not, 784 numbers are an image.
-            decoded: Whether they come from image files, whose scale is known.
+            called: The source's name for them, which may say that they are images or features.
+            span: The values of black and white, if the source settles them.
         """
         if not len(x):
             return
         if x.dtype.kind not in "biuf":
             raise UserError(f"{place(0)}: the inputs have type {x.dtype}. They must be numbers.")
         limits.check_shape(place(0), x.shape)
-        x = self._shaped(x, place, table)
-        if self.shape not in (None, x.shape[1:]):
-            raise UserError(
-                f"{place(0)}: the input has shape {x.shape[1:]}, but earlier ones have "
-                f"{self.shape}. All must be alike."
-            )
-        self.shape = x.shape[1:]
-        block = self._pixels(x, place, decoded) if x.ndim == 4 else (self._features(x, place), None)
-        if block[0] is not x or not isinstance(x, np.memmap):
-            self._bytes += block[0].nbytes
-            limits.check_memory(place(0), self._bytes)
-        self._blocks.append(block)
+        if not x[0].size:
+            raise UserError(f"{place(0)}: the input is empty. It needs at least one number.")
+        settings, table = self.settings, plain(called) == "features"
+        if x.ndim <= 2:
+            images = bool(settings.shape_of_images) or (x[0].size == 784 and not table)
+        else:
+            images = self._are_images(x, called)
+        if images or x.ndim > 2:
+            self.consulted.add("image_shape")
+        series = table and x.ndim == 3 and x.dtype.kind == "f" and not settings.shape_of_images
+        flattened = series and settings.reading_version == 1 and x[0].size != 784
+        if settings.as_table or flattened or (x.ndim <= 2 and not images):
+            self._add_features(x.reshape(len(x), -1), place)
+        elif series and settings.reading_version > 1 and x.shape[1:] != (28, 28):
+            self._add_features(x, place)
+        elif self._waiting or not images or (pixels.is_deep(x) and settings.reading_version > 1):
+            self._count(x, place)
+            self._waiting.append((x, place))
+        else:
+            self._add_images(x, place, span)
+        self._known_images |= images
+
+    def _are_images(self, x: np.ndarray, called: str) -> bool:
+        settings = self.settings
+        return (
+            settings.reading_version == 1
+            or naming.names_images(called)
+            or bool(settings.image_shape or settings.pixel_range)
+            or (settings.polarity, settings.orientation) != ("auto", "auto")
+            or (x.ndim <= 4 and (28, 28) in (x.shape[1:3], x.shape[2:]))
+        )
 
     def line_up(self, own: Sequence[str], source: str) -> list[int]:
-        """Returns the order that matches features to those of earlier files, or of a model."""
-        earlier = self.feature_names = self.feature_names or own
-        have, want = list(map(naming.plain, own)), list(map(naming.plain, earlier))
+        """Returns the positions in `own` of a model's features, or of those of earlier files."""
+        wanted = self.feature_names = self.feature_names or own
+        have, want = list(map(plain, own)), list(map(plain, wanted))
         if have == want:
             return list(range(len(own)))
-        if sorted(have) != sorted(want) or len(set(have)) < len(have):
-            odd = sorted(set(own) ^ set(earlier)) or own
-            raise UserError(
-                f"{source} and the data before it differ in the columns {naming.listed(odd)}. "
-                "Give every file the same ones."
+        where, known = {name: i for i, name in enumerate(have)}, set(want)
+        lacking = [name for name in wanted if plain(name) not in where]
+        extra = [name for name in own if plain(name) not in known]
+        if self._for_model and len(lacking) == len(wanted) == len(own):
+            warn(
+                f"{source} has none of the model's columns {listed(wanted)}, so its own "
+                f"{listed(own)} were taken in their order."
             )
-        where = {name: i for i, name in enumerate(have)}
+            return list(range(len(own)))
+        if self._for_model and lacking:
+            raise UserError(
+                f"{source} lacks the model's columns {listed(lacking, 100)}. Add them"
+                + (f", or rename {listed(extra, 100)}." if extra else ".")
+            )
+        if lacking or len(where) < len(own) or (extra and not self._for_model):
+            odd = sorted([*lacking, *extra]) or own
+            raise UserError(
+                f"{source} and the data before it differ in the columns {listed(odd, 100)}. "
+                "Give every file the same ones, each with a name of its own."
+            )
+        if extra:
+            warn(f"The model does not take the columns {listed(extra)}, so they were left out.")
         return [where[name] for name in want]
 
     def finish(self) -> tuple[np.ndarray, list[str]]:
         """Returns all the rows, and sentences on what was done to them."""
-        ranges = {span for _, span in self._blocks if span is not None}
-        span = max(ranges, default=None)
-        if span == _WORD and len(ranges) > 1:
-            raise UserError("Some images have 16 bits a pixel and some do not. Save them alike.")
+        notes = self._settle_waiting()
+        spans = {span for _, span in self._blocks}
+        if len(spans) > 1 and spans != {pixels.UNIT, pixels.BYTE}:
+            raise UserError("The files differ in the type or bit depth of inputs. Save them alike.")
+        span = pixels.BYTE if len(spans) > 1 else spans.pop()
         if len(self._blocks) == 1:
             x = self._blocks.pop()[0]
         else:
@@ -87,101 +140,89 @@ class Inputs:
             x = np.empty((end, *first.shape[1:]), first.dtype)
             while self._blocks:
                 block, own = self._blocks.pop()
-                # A block of values up to 1, among others up to 255, was only very dark.
-                x[end - len(block) : end] = block if own == span else block > 127
+                x[end - len(block) : end] = block if own == span else self._among_bytes(block)
                 end -= len(block)
-        if span is None:
-            return x, [self._scaling_note()]
-        if self.settings.feature_offset or self.settings.feature_scale:
+        for text, count in (+self.changes).items():
+            warn(text.format(f"{count:,}"))
+        scaled = self.settings.feature_offset or self.settings.feature_scale
+        if span is None and scaled:
+            notes.append("Features were scaled by the constants given, which are taken as public.")
+        elif span is None:
+            notes.append(
+                "Features are used unscaled. If they are far from -1 to 1, give public constants "
+                "with --feature_offset and --feature_scale."
+            )
+        elif scaled:
             raise UserError(
                 "--feature_offset and --feature_scale are for tables, and these are images. Use "
                 "--pixel_range, or --image_shape=none to read them as a table."
             )
-        if span == _BYTE:
-            return x, []
-        return x, [
-            f"Pixel values from {span[0]:g} to {span[1]:g} were scaled to 256 levels "
-            "(--pixel_range overrides this)."
-        ]
+        elif span != pixels.BYTE:
+            notes.append(pixels.scaling_note(span))
+        return x, notes
 
-    def _shaped(self, x: np.ndarray, place: Place, table: bool) -> np.ndarray:
-        size = math.prod(x.shape[1:])
-        if not size:
-            raise UserError(f"{place(0)}: the input is empty. It needs at least one number.")
-        wanted = self.settings.shape_of_images
-        series = table and x.ndim == 3 and x.dtype.kind == "f" and size != 784 and not wanted
-        if self.settings.as_table or series:
-            return x.reshape(len(x), size)
-        if x.ndim == 4 and x.shape[1] in (1, 3) and x.shape[3] > 4 and x.shape[1:] != wanted:
-            x = x.transpose(0, 2, 3, 1)  # PyTorch puts the channels first.
-        if wanted:
-            if (
-                size % math.prod(wanted)
-                or (len(wanted) == 3 and size != math.prod(wanted))
-                or (x.ndim > 2 and x.shape[1:3] != wanted[:2])
-            ):
-                raise UserError(
-                    f"{place(0)}: an input of shape {x.shape[1:]} does not fit --image_shape="
-                    f"{','.join(map(str, wanted))}. Only image files are resized."
-                )
-            return x.reshape(len(x), *wanted[:2], -1)
-        if x.ndim <= 2:
-            return x.reshape(len(x), *((28, 28, 1) if size == 784 and not table else (size,)))
-        if x.ndim > 4:
-            raise UserError(
-                f"{place(0)}: an input of shape {x.shape[1:]} is neither an image nor a row. "
-                "--image_shape=none flattens it."
-            )
-        return x.reshape(*x.shape[:3], -1)
+    def _among_bytes(self, block: np.ndarray) -> np.ndarray:
+        """Values of 0 and 1, among others up to 255, were only very dark. Fractions were not."""
+        if self.settings.reading_version == 1 or np.isin(block, (0, 255)).all():
+            return block > 127
+        self.changes["{} images were scaled from 0 to 1, and the rest from 0 to 255."] += len(block)
+        return block
 
-    def _pixels(
-        self, x: np.ndarray, place: Place, decoded: bool
-    ) -> tuple[np.ndarray, tuple[float, float]]:
-        span = self.settings.black_and_white
-        if span is None:
-            if x.dtype == np.uint8 and (decoded or self.conventional):
-                span = _BYTE
-            elif x.dtype.kind == "u" and x.dtype.itemsize == 2 and x.max() > 255:
-                span = _WORD
+    def _settle_waiting(self) -> list[str]:
+        waiting, self._waiting, self._bytes = self._waiting[::-1], [], 0
+        images = self._known_images or all(pixels.may_be_pixels(x) for x, _ in waiting)
+        top = max((x.max() for x, _ in waiting if pixels.is_deep(x)), default=0)
+        while waiting:
+            x, place = waiting.pop()
+            if images:
+                deep = top > 255 and pixels.is_deep(x) and not self.settings.pixel_range
+                self._add_images(x, place, pixels.span_of_depth(top) if deep else None)
             else:
-                span = _BYTE if any(x[rows].max() > 1 + _SLACK for rows in blocks(x)) else _UNIT
-        if x.dtype == np.uint8 and span == _BYTE:
-            return x, span
-        low, high = span
-        slack = _SLACK * (high - low)
-        limits.check_memory(place(0), x.size)
-        pixels = np.empty(x.shape, np.uint8)
-        for rows in blocks(x, 1 << 18):
-            values = x[rows].astype(np.float32)
-            if not (values.min() >= low - slack and values.max() <= high + slack):
-                inside = (values >= low - slack) & (values <= high + slack)
-                row, *pixel = np.argwhere(~inside)[0]
-                number = np.ravel_multi_index(pixel, x.shape[1:]) + 1
-                given = self.settings.pixel_range
-                raise UserError(
-                    f"{place(rows.start + row)}: pixel {number} is "
-                    f"{values[(row, *pixel)]:g}, outside "
-                    + (f"--pixel_range={','.join(given)}" if given else "0 to 255")
-                    + ". Give the values of black and white, as in --pixel_range=-1,1, or "
-                    "--image_shape=none if these are not images."
-                )
-            values -= low
-            values *= 255 / (high - low)
-            values += 0.5
-            pixels[rows] = np.clip(values, 0, 255, out=values)
-        return pixels, span
+                self._add_features(x, place)
+        return [
+            "The inputs are not on a grid of 256 levels, so they were kept as features in their "
+            "own shape. If they are images, give --pixel_range."
+        ] * (not images)
 
-    def _features(self, x: np.ndarray, place: Place) -> np.ndarray:
+    def _count(self, block: np.ndarray, place: Place) -> None:
+        if not isinstance(block, np.memmap):
+            self._bytes += block.nbytes
+            limits.check_memory(place(0), self._bytes)
+
+    def _keep(self, block: np.ndarray, span: pixels.Span | None, place: Place) -> None:
+        if self._shape not in (None, block.shape[1:]):
+            raise UserError(
+                f"{place(0)}: the input has shape {block.shape[1:]}, but earlier ones have "
+                f"{self._shape}. All must be alike."
+            )
+        self._shape = block.shape[1:]
+        self._count(block, place)
+        self._blocks.append((block, span))
+
+    def _add_images(self, x: np.ndarray, place: Place, span: pixels.Span | None) -> None:
+        x = pixels.shaped(x, self.settings.shape_of_images, place)
+        given = self.settings.black_and_white
+        if not (span or given) and x.dtype == np.uint8 and self.conventional:
+            span = pixels.BYTE
+        span = span or given or pixels.usual_span(x)
+        levels, rounded = pixels.as_bytes(x, span, place)
+        self.changes[pixels.ROUNDED] += rounded
+        self._keep(levels, span, place)
+
+    def _add_features(self, x: np.ndarray, place: Place) -> None:
         for flag in ("pixel_range", "polarity", "orientation"):
             if getattr(self.settings, flag) not in ((), "auto", "keep"):
                 raise UserError(
                     f"--{flag} is for images, and this is a table. Leave it out, or give "
                     "--image_shape to read the rows as images."
                 )
-        names = self.feature_names or [str(column + 1) for column in range(x.shape[1])]
-        offset = self._constants("feature_offset", names, 0.0)
-        scale = self._constants("feature_scale", names, 1.0)
-        ready = x.dtype == np.float32 and not offset.any() and (scale == 1).all()
+        names = self.feature_names
+        if len(names) != x.shape[-1]:
+            names = [str(column + 1) for column in range(x.shape[-1])]
+        offset = self._constants("feature_offset", names, x.shape[1:], 0.0)
+        scale = self._constants("feature_scale", names, x.shape[1:], 1.0)
+        scaled = offset.any() or (scale != 1).any()
+        ready = x.dtype == np.float32 and not scaled
         if not ready:
             limits.check_memory(place(0), 4 * x.size)
         features = x if ready else np.empty(x.shape, np.float32)
@@ -189,18 +230,25 @@ class Inputs:
             if not ready:
                 with np.errstate(over="ignore"):
                     # Rounding first gives the same result whether the file had 32 or 64 bits.
-                    features[rows] = (x[rows].astype(np.float32) - offset) / scale
-            finite = np.isfinite(features[rows])
-            if not finite.all():
-                row, column = np.argwhere(~finite)[0]
+                    single = x[rows].astype(np.float32)
+                    features[rows] = (single - offset) / scale if scaled else single
+                large = np.abs(single) >= 2**24
+                self.changes[_TOO_LARGE] += np.count_nonzero(single[large] != x[rows][large])
+            if not np.isfinite(features[rows]).all():
+                found = np.argwhere(~np.isfinite(features[rows]))
+                row, column = rows.start + found[0, 0], found[0, -1]
+                columns = listed([names[i] for i in np.unique(found[:, -1])])
                 raise UserError(
-                    f"{place(rows.start + row)}, column {names[column]!r}: the value is "
-                    f"{x[rows.start + row, column]}. Features must be finite in float32: fill it "
-                    "in with a public constant or remove the example."
+                    f"{place(row)}, column {names[column]!r}: the value is "
+                    f"{x[(row, *found[0, 1:])]}. Features must be finite in float32: fill in such "
+                    f"values with a public constant, or remove the examples. See columns {columns}."
                 )
-        return features
+        self._keep(features, None, place)
 
-    def _constants(self, flag: str, names: Sequence[str], default: float) -> np.ndarray:
+    def _constants(
+        self, flag: str, names: Sequence[str], shape: tuple[int, ...], default: float
+    ) -> np.ndarray:
+        """Returns a constant for each position along the last axis, or for each value."""
         pairs = self.settings.constants(flag)
         constants = np.full(len(names), default)
         if pairs and pairs[0][0]:
@@ -208,17 +256,11 @@ class Inputs:
                 constants[naming.position(names, name, flag, "the list of features")] = value
         elif len(pairs) in (1, len(names)):
             constants[:] = [value for _, value in pairs]
+        elif len(pairs) == math.prod(shape):
+            return np.reshape([value for _, value in pairs], shape)
         elif pairs:
             raise UserError(
                 f"--{flag} has {len(pairs)} numbers for {len(names)} features "
-                f"({naming.listed(names)}). Give one for all, one for each, or NAME=VALUE pairs."
+                f"({listed(names)}). Give one for all, one for each, or NAME=VALUE pairs."
             )
         return constants
-
-    def _scaling_note(self) -> str:
-        if self.settings.feature_offset or self.settings.feature_scale:
-            return "Features were scaled by the constants given, which are taken to be public."
-        return (
-            "Features are used unscaled. If they are far from -1 to 1, give public constants "
-            "with --feature_offset and --feature_scale."
-        )

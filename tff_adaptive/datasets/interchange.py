@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tff_adaptive.datasets.assemble import assemble
-from tff_adaptive.datasets.examples import TEST, TRAIN
+from tff_adaptive.datasets.clients import Clients, model_input
+from tff_adaptive.datasets.examples import TEST, TRAIN, Examples
 from tff_adaptive.datasets.inputs import Inputs
-from tff_adaptive.datasets.population import Clients, Population, model_input
 from tff_adaptive.datasets.readers import arrays
 from tff_adaptive.datasets.readers.table import Batches
 from tff_adaptive.datasets.settings import DataSettings
@@ -42,17 +41,17 @@ def from_arrays(
     is_test: Any,
     class_names: Sequence[str] | None,
     settings: Mapping[str, Any],
-) -> Population:
+) -> tuple[Inputs, Examples]:
     """See `Population.from_arrays`."""
     inputs = _inputs(settings)
     given = dict(x=x, y=y, client_ids=client_ids, is_test=is_test, class_names=class_names)
     names = [name for name, value in given.items() if value is not None]
-    return assemble(inputs, arrays.read(names, given.get, "from_arrays", inputs), "from_arrays")
+    return inputs, arrays.read(names, given.get, "from_arrays", inputs)
 
 
 def from_client_data(
     train: Any, test: Any, class_names: Sequence[str] | None, settings: Mapping[str, Any]
-) -> Population:
+) -> tuple[Inputs, Examples]:
     """See `Population.from_client_data`."""
     inputs = _inputs(settings)
     batches = Batches("The ClientData", inputs)
@@ -74,7 +73,7 @@ def from_client_data(
     examples = batches.finish()
     if class_names is not None:
         examples = dataclasses.replace(examples, class_names=tuple(map(str, class_names)))
-    return assemble(inputs, examples, "The ClientData")
+    return inputs, examples
 
 
 def _single_examples(dataset: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
+from tff_adaptive import limits
 from tff_adaptive.datasets.assemble import assemble
 from tff_adaptive.datasets.examples import Examples
 from tff_adaptive.datasets.inputs import Inputs
@@ -29,7 +30,9 @@ def load_population(
         feature_names: The columns that a trained model takes. A table that names its columns must
             have these, and is put in this order.
     """
-    return assemble(*_read(settings, feature_names), settings.data, hold_out=hold_out)
+    with limits.within_memory(settings.data):
+        inputs, examples = _read(settings, feature_names)
+        return Population(**assemble(inputs, examples, settings.data, hold_out=hold_out))
 
 
 def _read(settings: DataSettings, feature_names: Sequence[str]) -> tuple[Inputs, Examples]:
@@ -39,8 +42,7 @@ def _read(settings: DataSettings, feature_names: Sequence[str]) -> tuple[Inputs,
         with resources.as_file(resources.files(__package__) / "sample.npz") as path:
             examples = npz.read(path, "The sample", inputs)
         return inputs, dataclasses.replace(examples, notes=(_SAMPLE_NOTE,))
-    inputs = Inputs(settings)
-    inputs.feature_names = feature_names or None
+    inputs = Inputs(settings, feature_names)
     if settings.data == "emnist":
         from tff_adaptive.datasets import emnist
 

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import shlex
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 from tff_adaptive.datasets.examples import TEST, TRAIN, VALIDATION, Names, Place
 from tff_adaptive.datasets.settings import DataSettings
 from tff_adaptive.errors import UserError
+from tff_adaptive.problems import Problems
+from tff_adaptive.tables.names import listed, plain
 
 
 def _forms(words: str, endings: Sequence[str]) -> frozenset[str]:
@@ -40,15 +43,37 @@ _TRUTH = {
 }
 
 
-def plain(name: str) -> str:
-    """Returns a name without its case, spacing and punctuation."""
-    return re.sub(r"[\W_]+", "", name.casefold())
+def words_of(name: str) -> list[str]:
+    """Returns the words of a name such as `trainImages` or `x_test`, in lower case."""
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
-def listed(names: Sequence[str], most: int = 12) -> str:
-    """Returns names for a message, cut short if there are many."""
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(repr(str(name)[:40]) for name in names[:most]) + more
+def has_role(name: str, role: Sequence[frozenset[str]]) -> bool:
+    return any(plain(name) in rank for rank in role)
+
+
+def names_clients(name: str) -> bool:
+    return has_role(name, CLIENT)
+
+
+def names_label(name: str, settings: DataSettings) -> bool:
+    """Whether a header's cell may be that of the labels."""
+    wanted = settings.label_column
+    return plain(name) == plain(wanted) if wanted else has_role(name, LABEL)
+
+
+def names_role(name: str) -> bool:
+    """Whether a cell is surely a column's name. A lone y may be a value, for yes."""
+    return has_role(name, CLIENT + LABEL) and plain(name) != "y"
+
+
+def names_images(name: str) -> bool:
+    return any(re.fullmatch(r"(image|img|pixel|picture|photo)s?\d*", w) for w in words_of(name))
+
+
+def as_flag_value(names: Sequence[str]) -> str:
+    """Returns names as a list that can be pasted into a shell."""
+    return shlex.quote(",".join(name.replace(",", " ") for name in names))
 
 
 def position(names: Sequence[str], wanted: str, flag: str, place: object) -> int:
@@ -63,6 +88,16 @@ def position(names: Sequence[str], wanted: str, flag: str, place: object) -> int
     close = difflib.get_close_matches(wanted, names, n=1)
     advice = f"Did you mean {close[0]!r}?" if close else f"It has {listed(names)}."
     raise UserError(f"--{flag}: {place} has no {wanted!r}. {advice}")
+
+
+def ignored(names: Sequence[str], source: str, settings: DataSettings) -> set[int]:
+    """Returns the positions that `--ignore_columns` names."""
+    found = set()
+    with Problems() as problems:
+        for name in settings.ignore_columns:
+            with problems.collecting():
+                found.add(position(names, name, "ignore_columns", source))
+    return found
 
 
 def detect(
@@ -126,7 +161,7 @@ def tells_split(name: str, first_value: object) -> bool:
 
 def split_in(name: str) -> tuple[int | None, str]:
     """Returns the split that a name such as `x_train` tells, and the name's other words."""
-    words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    words = words_of(name)
     told = [i for i, word in enumerate(words) if word in _SPLIT_WORDS]
     if not told:
         return None, "_".join(words)

@@ -5,7 +5,7 @@ These hashes only shuffle. They protect nothing and need no secret.
 
 import numpy as np
 
-from tff_adaptive.datasets import limits
+from tff_adaptive import limits
 from tff_adaptive.datasets.examples import blocks
 
 

@@ -3,56 +3,20 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
+from tff_adaptive.datasets.assemble import assemble
+from tff_adaptive.datasets.clients import Clients, model_input
 from tff_adaptive.errors import UserError
 
+__all__ = ["Clients", "Population", "model_input"]
+
 _HASHED_BLOCK = 1 << 24
-
-
-def model_input(x: np.ndarray) -> np.ndarray:
-    """Returns what a model takes: float32, images from 0 to 1 and table rows as they are."""
-    if x.dtype == np.uint8:
-        return np.divide(x, np.float32(255), dtype=np.float32)
-    return np.asarray(x, np.float32)
-
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Clients:
-    """One split. Client `i` is called `ids[i]` and holds rows `offsets[i]` to `offsets[i + 1]`.
-
-    Attributes:
-        x: uint8 images `(N, H, W, C)`, or float32 table rows `(N, F)`. May be memory-mapped.
-        y: int32 class numbers `(N,)`.
-        offsets: int64, one longer than `ids`.
-        ids: The clients' names, sorted.
-    """
-
-    x: np.ndarray
-    y: np.ndarray
-    offsets: np.ndarray
-    ids: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    def __repr__(self) -> str:
-        return f"<{len(self):,} clients with {len(self.y):,} examples>"
-
-    @property
-    def sizes(self) -> np.ndarray:
-        """The number of examples of each client."""
-        return np.diff(self.offsets)
-
-    def examples(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        """Returns views of one client's inputs and labels."""
-        index = range(len(self))[index]
-        rows = slice(self.offsets[index], self.offsets[index + 1])
-        return self.x[rows], self.y[rows]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,6 +29,8 @@ class Population:
         notes: Sentences on how the data was read. They hold only what is treated as public.
         feature_names: A table's columns in the order of the model's input, if it names them.
         has_own_test_split: Whether the test split came with the data.
+        unused_flags: For each data flag that had no effect on this data, the words that complete
+            "It has no effect ...".
     """
 
     train: Clients
@@ -75,6 +41,7 @@ class Population:
     notes: tuple[str, ...] = ()
     feature_names: tuple[str, ...] = ()
     has_own_test_split: bool = True
+    unused_flags: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def num_classes(self) -> int:
@@ -86,6 +53,11 @@ class Population:
         return self.train.x.shape[1:]
 
     @property
+    def has_images(self) -> bool:
+        """Whether the inputs are images. If not, they are features, of any shape."""
+        return self.train.x.dtype == np.uint8
+
+    @property
     def splits(self) -> dict[str, Clients]:
         """The splits that exist, by name."""
         named = {"train": self.train, "test": self.test, "validation": self.validation}
@@ -94,7 +66,9 @@ class Population:
     @functools.cached_property
     def sha256(self) -> str:
         """A hash of the examples, their clients and their splits, whatever file they came from."""
-        digest = hashlib.sha256(repr((self.input_shape, self.num_classes)).encode())
+        # Version 1 flattened features, and the same values keep its hash.
+        shape = self.input_shape if self.has_images else (math.prod(self.input_shape),)
+        digest = hashlib.sha256(repr((shape, self.num_classes)).encode())
         with ThreadPoolExecutor(4) as pool:
             for name, clients in self.splits.items():
                 digest.update(ascii((name, len(clients), clients.ids.tolist())).encode())
@@ -131,7 +105,8 @@ class Population:
         """
         from tff_adaptive.datasets import interchange
 
-        return interchange.from_arrays(x, y, client_ids, is_test, class_names, settings)
+        read = interchange.from_arrays(x, y, client_ids, is_test, class_names, settings)
+        return Population(**assemble(*read, "from_arrays"))
 
     @staticmethod
     def from_client_data(
@@ -144,7 +119,8 @@ class Population:
         """
         from tff_adaptive.datasets import interchange
 
-        return interchange.from_client_data(train, test, class_names, settings)
+        read = interchange.from_client_data(train, test, class_names, settings)
+        return Population(**assemble(*read, "The ClientData"))
 
     def to_client_data(self, split: str = "train") -> Any:
         """Returns a split as `ClientData` of `OrderedDict(x=model input, y=class number)`."""

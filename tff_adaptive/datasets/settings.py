@@ -16,7 +16,8 @@ class DataSettings(Settings):
     data: str = setting(
         "sample",
         "sample (5,000 embedded digits), emnist (downloaded once), or the path of a file or "
-        "folder: .npz, CSV, TSV, JSON, LEAF, Parquet, TFF SQLite or HDF5, IDX, or images.",
+        "folder: .npz, CSV, TSV, Excel, JSON, LEAF, Parquet, TFF SQLite, HDF5, IDX or images, "
+        "also in a zip or tar archive.",
         role=Role.FILE,
     )
     classes: str = setting("all", "Keep every class, or only 0 to 9.", choices=("all", "digits"))
@@ -31,6 +32,9 @@ class DataSettings(Settings):
         None, "The column or array that holds the labels. Found by its name if not given."
     )
     ignore_columns: tuple[str, ...] = setting((), "Columns that are not features.")
+    sheet: str | None = setting(
+        None, "The sheet of a workbook to read. By default the one that has labels.", since=2
+    )
     decimal_mark: str = setting(
         "auto",
         "How a text file writes one and a half: 1.5 (point) or 1,5 (comma).",
@@ -94,7 +98,9 @@ class DataSettings(Settings):
         0.1, "The share held out for testing, if the data has no test split.", above=0, below=1
     )
     test_by: str = setting(
-        "example", "Test on examples of every client, or on whole clients.", choices=_UNITS
+        "example",
+        "Test on examples of every client, or on whole clients that are never trained on.",
+        choices=_UNITS,
     )
     validation_fraction: float = setting(
         0.0, "The share of the training data held out for validation.", at_least=0, below=1
@@ -107,6 +113,16 @@ class DataSettings(Settings):
     )
     split_seed: int = setting(
         0, "The public seed of partitions and splits. It is unrelated to --seed.", at_least=0
+    )
+    reading_version: int = setting(
+        2,
+        "1 reads data and device files as format version 1 did, which its stored runs need: it "
+        "took float arrays for images, for one.",
+        since=2,
+        before=1,
+        tunable=False,
+        at_least=1,
+        at_most=2,
     )
 
     def __post_init__(self) -> None:

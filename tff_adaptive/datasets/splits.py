@@ -6,14 +6,49 @@ would let one client's presence change what the others train on, which the guara
 
 import numpy as np
 
-from tff_adaptive.datasets import ordering
-from tff_adaptive.datasets.examples import SPLITS, TRAIN, Names
+from tff_adaptive.datasets import naming, ordering
+from tff_adaptive.datasets.examples import SPLITS, TEST, TRAIN, VALIDATION, Names
 from tff_adaptive.datasets.settings import DataSettings
 from tff_adaptive.errors import UserError
+from tff_adaptive.problems import warn
 
 
-def hold_out(
-    split: np.ndarray, part: int, clients: Names, keys: np.ndarray, settings: DataSettings
+def make_missing(
+    split: np.ndarray,
+    clients: Names,
+    keys: np.ndarray,
+    settings: DataSettings,
+    client_column: str | None,
+) -> tuple[list[int], list[str]]:
+    """Makes the splits that the flags ask for and the data lacks. Returns them, and sentences."""
+    made, notes = [], []
+    unseen = settings.test_by == "client" and settings.reading_version > 1
+    if unseen and np.isin(clients.codes[split == TEST], clients.codes[split == TRAIN]).any():
+        split[split == TEST] = TRAIN
+        notes.append(
+            "The data's own test split has clients that are trained on. For --test_by=client, it "
+            "was merged with the training split and made again."
+        )
+    if not (split == TEST).any():
+        made.append(TEST)
+        notes.append(_hold_out(split, TEST, clients, keys, settings, client_column))
+        if unseen:
+            split[np.isin(clients.codes, clients.codes[split == TEST])] = TEST
+    if settings.validation_fraction and (split == VALIDATION).any():
+        notes.append("The data has its own validation split, so no other was made.")
+    elif settings.validation_fraction:
+        made.append(VALIDATION)
+        notes.append(_hold_out(split, VALIDATION, clients, keys, settings, client_column))
+    return made, notes
+
+
+def _hold_out(
+    split: np.ndarray,
+    part: int,
+    clients: Names,
+    keys: np.ndarray,
+    settings: DataSettings,
+    client_column: str | None,
 ) -> str:
     """Moves training rows of `split` to `part`, and returns a sentence that says so."""
     name = SPLITS[part]
@@ -34,18 +69,39 @@ def hold_out(
         held = rows[ordering.sort_within(owners, draws)][ranks < counts[owners]]
     if len(held) in (0, len(rows)):
         if by == "example":
-            raise UserError(
-                f"No client has two training examples, so none can spare one for the {name} "
-                f"split. Use --{name}_by=client, and check --client_column or --num_clients."
-            )
+            raise UserError(_nothing_to_spare(name, client_column))
         raise UserError(
             f"--{name}_fraction={fraction:g} with --{name}_by=client picked "
             f"{'every' if len(held) else 'no'} client. Change it or --split_seed, or use "
             f"--{name}_by=example."
         )
     split[held] = part
-    what = "the clients" if by == "client" else "each client's examples"
+    real = len(held) / len(rows)
+    if by == "client":
+        real = len(np.unique(clients.codes[held])) / len(np.unique(clients.codes[rows]))
+    if abs(real - fraction) > 0.15 * fraction:
+        # The share follows from the clients' private sizes, so it stays out of the notes.
+        why = "each client is drawn" if by == "client" else "each client gives whole examples"
+        warn(
+            f"The {name} split holds {real:.0%} of the {by}s, not --{name}_fraction={fraction:g}, "
+            f"because {why}{' on its own' if by == 'client' else ', and at least one of two'}."
+        )
+    rule = (
+        f"Each client went to the {name} split with probability {fraction:g}"
+        if by == "client"
+        else f"Each client gave the {name} split {fraction:g} of its examples, rounded, and at "
+        "least one if it has two"
+    )
+    return f"{rule} (--split_seed={settings.split_seed})."
+
+
+def _nothing_to_spare(name: str, client_column: str | None) -> str:
+    message = f"No client has two training examples, so none can spare one for the {name} split."
+    if client_column is None:
+        return f"{message} Use --{name}_by=client, or fewer clients."
     return (
-        f"About {100 * fraction:g}% of {what} were held out as the {name} split "
-        f"(--split_seed={settings.split_seed})."
+        f"{message} Clients come from {client_column!r}, which differs in every row. If each row "
+        f"is a client, give --{name}_by=client. If each file of a folder is one, give "
+        f"--client_column=filename --ignore_columns={naming.as_flag_value([client_column])}. "
+        "Otherwise name the right column with --client_column."
     )

@@ -36,6 +36,25 @@ def cnn(input_shape: Shape, num_classes: int) -> tf.keras.Model:
     return tf.keras.Sequential(stack, name="cnn")
 
 
+def cnn_1d(input_shape: Shape, num_classes: int) -> tf.keras.Model:
+    """A small CNN for series of shape `(steps, channels)`, such as windows of sensor readings."""
+    if len(input_shape) != 2:
+        raise UserError(
+            f"--model=cnn_1d needs examples of shape (steps, channels), and these have the shape "
+            f"{input_shape}. Use --model=mlp or a model of your own."
+        )
+    stack = [
+        layers.Input(input_shape),
+        layers.Conv1D(16, 5, padding="same", activation="tanh"),
+        layers.Conv1D(32, 5, 2, "same", activation="tanh"),
+        # Pooling to at most eight steps keeps their order, and the weights few at any length.
+        layers.AveragePooling1D(-(-input_shape[0] // 16), padding="same"),
+        layers.Flatten(),
+        layers.Dense(num_classes),
+    ]
+    return tf.keras.Sequential(stack, name="cnn_1d")
+
+
 def small_cnn(input_shape: Shape, num_classes: int) -> tf.keras.Model:
     """A CNN for private training, where every weight takes its share of the noise."""
     _require_images("small_cnn", input_shape, 26)

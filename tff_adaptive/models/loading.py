@@ -25,6 +25,7 @@ def find_builder(spec: str, input_shape: tuple[int, ...]) -> Builder:
     """Returns the function that `--model` names, importing the user's module if need be."""
     if spec == AUTO:
         spec = "fixed_cnn" if input_shape == (28, 28, 1) else "mlp"
+        spec = "cnn_1d" if len(input_shape) == 2 else spec
     if spec in BUILT_IN:
         return getattr(architectures, spec)
     place, _, name = spec.rpartition(":")
@@ -38,7 +39,30 @@ def find_builder(spec: str, input_shape: tuple[int, ...]) -> Builder:
 def build(
     builder: Builder, spec: str, input_shape: tuple[int, ...], num_classes: int
 ) -> tf.keras.Model:
-    """Returns a built model that maps a batch of examples to `num_classes` logits each."""
+    """Returns a built model that maps a batch of examples to `num_classes` logits each.
+
+    Version 1 gave arrays of floats a channel axis, moved it last, or flattened them. A model that
+    fits only one of those forms gets a first layer that makes it.
+    """
+    try:
+        return _build(builder, spec, input_shape, num_classes)
+    except UserError:
+        layers, adapters = tf.keras.layers, []
+        if len(input_shape) == 2:
+            adapters = [layers.Reshape((*input_shape, 1)), layers.Flatten()]
+        elif len(input_shape) == 3 and input_shape[0] in (1, 3) and input_shape[2] > 4:
+            adapters = [layers.Permute((2, 3, 1))]
+        for adapter in adapters:
+            shape = tuple(adapter.compute_output_shape((None, *input_shape))[1:])
+            with contextlib.suppress(UserError):
+                model = _build(builder, spec, shape, num_classes)
+                return tf.keras.Sequential([layers.Input(input_shape), adapter, model])
+        raise
+
+
+def _build(
+    builder: Builder, spec: str, input_shape: tuple[int, ...], num_classes: int
+) -> tf.keras.Model:
     with _blaming(spec, "could not be built"):
         model = builder(input_shape, num_classes)
     if not isinstance(model, tf.keras.Model):

@@ -6,7 +6,7 @@ from tff_adaptive.errors import UserError
 from tff_adaptive.settings import Role, Settings, setting
 
 AUTO = "auto"
-BUILT_IN = ("fixed_cnn", "small_cnn", "cnn", "mlp")
+BUILT_IN = ("fixed_cnn", "small_cnn", "cnn", "cnn_1d", "mlp")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,7 +17,8 @@ class ModelSettings(Settings):
         AUTO,
         f"{', '.join(BUILT_IN)}, or module:function or file.py:function, where "
         "function(input_shape, num_classes) returns an uncompiled Keras model that gives logits. "
-        "auto is --initial_model's own, else fixed_cnn for 28x28 grey images, else mlp.",
+        "auto is --initial_model's own, else fixed_cnn for 28x28 grey images, cnn_1d for features "
+        "of shape (steps, channels), and mlp for the rest.",
         role=Role.FILE,
     )
     initial_model: str | None = setting(

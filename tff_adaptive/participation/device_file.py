@@ -1,9 +1,7 @@
-"""Reading the user's CSV file of devices, as people and spreadsheets write them."""
+"""Reads the user's file of devices: a text table, a workbook or JSON."""
 
-import codecs
-import csv
 import difflib
-import io
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -12,130 +10,156 @@ from pathlib import Path
 import numpy as np
 
 from tff_adaptive.errors import UserError
+from tff_adaptive.problems import Problems, warn
+from tff_adaptive.tables import numerals
+from tff_adaptive.tables.names import as_name, cleaned, listed, plain
 
 _ID = "client_id"
-_OTHER_ID_NAMES = ("client_ids", "clientid", "client", "id")
-_CHANCE = (0.0, 1.0, "a number from 0 to 1, or a percentage such as 85%")
+_ID_NAMES = ("clientid", "clientids", "client", "id")
+_PROBABILITY = (0.0, 1.0, "a number from 0 to 1, or a percentage such as 85%")
 _RATE = (1e-6, 1e30, "a positive number, from 1e-6 to 1e30")
 _COLUMNS = {
-    "availability": _CHANCE,
-    "daily_swing": _CHANCE,
+    "availability": _PROBABILITY,
+    "daily_swing": _PROBABILITY,
     "peak_hour": (0.0, 24.0, "an hour from 0 to 24, or a time such as 22:30"),
     "examples_per_second": _RATE,
     "upload_mbps": _RATE,
     "download_mbps": _RATE,
-    "failure_chance": _CHANCE,
+    "failure_chance": _PROBABILITY,
 }
-_BLANKS = ("", "na", "n/a", "nan", "null", "none")
+_KNOWN = {plain(name): name for name in _COLUMNS}
+# Each row's place in the file, and its cells.
+_Rows = list[tuple[str, Sequence[str]]]
 
 
-def read_device_file(path: Path, client_ids: Sequence[str]) -> dict[str, np.ndarray]:
+def read_device_file(
+    path: Path, client_ids: Sequence[str], reading_version: int = 2
+) -> dict[str, np.ndarray]:
     """Returns the file's columns in the order of `client_ids`, with NaN for blank cells."""
-    rows, delimiter = _read_rows(path)
-    (_, header), *body = rows
-    places = _find_columns(path, header)
-    id_place = places.pop(_ID)
-    found: dict[str, tuple[int, list[float]]] = {}
-    for line, cells in body:
-        where = f"{path}, line {line}"
-        if any(cells[len(header) :]):
-            raise UserError(
-                f"{where} has {len(cells)} cells and the header has {len(header)}. "
-                f"Put quotes round a cell that contains {delimiter!r}."
-            )
-        cells += [""] * (len(header) - len(cells))
-        client = cells[id_place]
-        if not client:
-            raise UserError(f"{where} has no {_ID}. Fill it in or remove the row.")
-        if client in found:
-            raise UserError(
-                f"{where} repeats client {client!r} of line {found[client][0]}. Keep one row."
-            )
-        values = [_value(where, name, cells[place], delimiter) for name, place in places.items()]
-        found[client] = line, values
-
-    missing = [client for client in client_ids if client.strip() not in found]
-    if missing:
-        example = f" The file's first is {next(iter(found))!r}." if found else ""
-        raise UserError(
-            f"{path} has no row for {len(missing)} of the {len(client_ids)} clients, such as "
-            f"{', '.join(map(repr, missing[:3]))}. Add a row for each {_ID}.{example}"
-        )
-    table = np.array([found[client.strip()][1] for client in client_ids]).reshape(-1, len(places))
-    return dict(zip(places, table.T, strict=True))
-
-
-def _read_rows(path: Path) -> tuple[list[tuple[int, list[str]]], str]:
-    """Returns the rows that are not blank, each with its line number, and the delimiter."""
     try:
-        content = path.expanduser().read_bytes()
-    except (OSError, RuntimeError, ValueError) as error:
+        header, rows, separator = _read(path.expanduser(), str(path))
+    except (OSError, RuntimeError) as error:
         raise UserError(
             f"--devices={path} cannot be read: {getattr(error, 'strerror', error)}. "
             "Give 'ideal', 'simulated' or the path of a CSV file."
         ) from None
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        # What Excel writes on Windows.
-        text = content.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise UserError(f"--devices={path} is not a text file. Save it as CSV in UTF-8.")
-    first_line = next(iter(text.lstrip().splitlines()), "")
-    delimiter = max(",;\t|", key=first_line.count)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    try:
-        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    except csv.Error as error:
-        raise UserError(f"{path}, line {reader.line_num}: {error}. Check its quotes.") from None
-    rows = [(line, cells) for line, cells in rows if any(cells)]
-    if not rows:
-        raise UserError(f"--devices={path} is empty. It needs a header and a row for each client.")
-    return rows, delimiter
+    columns = _find_columns(path, header)
+    id_column = columns.pop(_ID)
+    cells = {row[i].removesuffix("%"): where for where, row in rows for i in columns.values()}
+    if reading_version == 1 and separator == ";":  # It took either mark for a decimal one.
+        rows = [
+            (where, [c if i == id_column else c.replace(",", ".") for i, c in enumerate(row)])
+            for where, row in rows
+        ]
+        cells = {}
+    advice = "Write it without a thousands separator, or with a fourth decimal."
+    mark = numerals.decimal_mark(cells, separator, cells.__getitem__, advice)
+
+    found: dict[str, tuple[str, list[float]]] = {}
+    with Problems() as problems:
+        for where, row in rows:
+            client, values = as_name(row[id_column]), []
+            if not client:
+                problems.add(f"{where} has no {_ID}. Fill it in or remove the row.")
+            elif client in found:
+                first = found[client][0].rpartition(", ")[2]
+                problems.add(f"{where} repeats client {client!r} of {first}. Keep one row.")
+            for name, i in columns.items():
+                with problems.collecting():
+                    values.append(_value(where, name, row[i], mark))
+            found[client] = where, values
+        if missing := [client for client in client_ids if as_name(client) not in found]:
+            example = f" The file's first is {next(iter(found))!r}." if found else ""
+            problems.add(
+                f"{path} has no row for {len(missing)} of the {len(client_ids)} clients, such as "
+                f"{listed(missing[:3])}. Add a row for each {_ID}.{example}"
+            )
+    table = np.array([found[as_name(client)][1] for client in client_ids])
+    if blank := np.count_nonzero(np.isnan(table)):
+        warn(f"{path} lacks {blank:,} of its {table.size:,} values, so those are simulated.")
+    return dict(zip(columns, table.reshape(-1, len(columns)).T, strict=True))
+
+
+def _read(path: Path, source: str) -> tuple[list[str], _Rows, str | None]:
+    """Returns the header, the rows and the separator, if the file has one."""
+    from tff_adaptive.tables import delimited, grid, text, workbooks
+
+    def is_key(cell: str) -> bool:
+        return plain(cell) in _ID_NAMES or plain(cell) in _KNOWN
+
+    with path.open("rb") as file:
+        start = file.read(4)
+    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        sheets = workbooks.read_grids(path, source, is_key)
+        if len(sheets) > 1:
+            raise UserError(f"{source} has the sheets {listed(list(sheets))}. Keep the devices'.")
+        (cells,) = sheets.values()
+    elif text.is_json(text.beginning(path)):
+        return *_json_rows([value for _, value in text.json_values(path, source)], source), None
+    else:
+        cells = delimited.read_grid(path, source)
+    table = grid.find_table(cells, is_key, is_key)
+    rows = list(zip(*(map(cleaned, c.to_pylist()) for c in table.columns), strict=True))
+    header = table.names if table.has_header else list(rows[0])
+    return header, [(table.place(i), row) for i, row in enumerate(rows)], table.separator
+
+
+def _json_rows(values: list, source: str) -> tuple[list[str], _Rows]:
+    """Takes a list of objects, one object to a line, or an object with one for each client."""
+    if len(values) == 1 and isinstance(values[0], dict):
+        members = values[0]
+        if lists := [item for item in members.values() if isinstance(item, list)]:
+            values = lists[0] if len(lists) == 1 else []
+        elif all(isinstance(item, dict) for item in members.values()):
+            values = [{_ID: client, **item} for client, item in members.items()]
+    elif len(values) == 1 and isinstance(values[0], list):
+        values = values[0]
+    if not values or not all(isinstance(record, dict) for record in values):
+        raise UserError(f'{source} must be a list such as [{{"{_ID}": "a", "availability": 1}}].')
+    header = list(dict.fromkeys(itertools.chain.from_iterable(values)))
+    return header, [
+        (f"{source}, device {number}", [numerals.as_text(record.get(name)) for name in header])
+        for number, record in enumerate(values, 1)
+    ]
 
 
 def _find_columns(path: Path, header: Sequence[str]) -> dict[str, int]:
-    """Returns the place of each column that we know. Others are ignored, unless they are typos."""
-    names = [re.sub(r"[\W_]+", "_", cell.lower()).strip("_") for cell in header]
-    id_name = next((name for name in (_ID, *_OTHER_ID_NAMES) if name in names), _ID)
-    names = [_ID if name == id_name else name for name in names]
-    absent = [name for name in _COLUMNS if name not in names]
-    places = {}
-    for place, name in enumerate(names):
-        if name in places:
-            raise UserError(f"{path} has two columns named {name}. Remove one.")
-        if name == _ID or name in _COLUMNS:
-            places[name] = place
-        elif close := difflib.get_close_matches(name, absent, n=1, cutoff=0.7):
-            raise UserError(
-                f"{path} has a column {header[place]!r}. Did you mean {close[0]}? "
-                "Rename it, or remove it."
+    """Returns the position of each column that we know. Others are ignored, unless misspelt."""
+    names = list(map(plain, header))
+    known = _KNOWN | {next((name for name in _ID_NAMES if name in names), _ID): _ID}
+    absent = [name for name in _KNOWN if name not in names]
+    columns: dict[str, int] = {}
+    with Problems() as problems:
+        for i, name in enumerate(names):
+            if known.get(name) in columns:
+                problems.add(f"{path} has two columns named {known[name]}. Remove one.")
+            elif name in known:
+                columns[known[name]] = i
+            elif close := difflib.get_close_matches(name, absent, n=1, cutoff=0.7):
+                problems.add(
+                    f"{path} has a column {header[i]!r}. Did you mean {known[close[0]]}? "
+                    "Rename it, or remove it."
+                )
+        if _ID not in columns or len(columns) == 1:
+            problems.add(
+                f"The first row of {path} is {', '.join(header)[:200]!r}. It must name the column "
+                f"{_ID} and at least one of {', '.join(_COLUMNS)}."
             )
-    if _ID not in places or len(places) == 1:
-        raise UserError(
-            f"The first row of {path} is {', '.join(header)[:200]!r}. It must name the column "
-            f"{_ID} and at least one of {', '.join(_COLUMNS)}."
-        )
-    return places
+    return columns
 
 
-def _value(where: str, name: str, cell: str, delimiter: str) -> float:
-    if cell.lower() in _BLANKS:
+def _value(where: str, name: str, cell: str, mark: str) -> float:
+    if numerals.is_missing(cell):
         return math.nan
     lowest, highest, wanted = _COLUMNS[name]
-    # Spreadsheets that write decimal commas separate cells with semicolons. Anywhere else
-    # "1,500" could as well be fifteen hundred, and is refused.
-    text = cell.replace(",", ".") if delimiter == ";" else cell
-    try:
-        if text.endswith("%") and _COLUMNS[name] is _CHANCE:
-            value = float(text[:-1]) / 100
-        elif name == "peak_hour" and (time := re.fullmatch(r"(\d+):([0-5]\d)(:[0-5]\d)?", text)):
-            value = int(time[1]) + int(time[2]) / 60
-        else:
-            value = float(text)
-    except ValueError:
-        value = math.nan
-    if not lowest <= value <= highest:
+    value = numerals.parse(cell, mark)
+    if cell.endswith("%") and _COLUMNS[name] is _PROBABILITY:
+        value = numerals.parse(cell[:-1], mark)
+        value = value and value / 100
+    elif name == "peak_hour" and (time := re.fullmatch(r"(\d+):([0-5]\d)(:[0-5]\d)?", cell)):
+        value = int(time[1]) + int(time[2]) / 60
+    if value is None and numerals.is_number(cell):
+        wanted = f"written with a decimal {mark}, as the file's other numbers are"
+    if value is None or not lowest <= value <= highest:
         raise UserError(f"{where}: {name} is {cell!r}. It must be {wanted}.")
     return value

@@ -10,6 +10,8 @@ from tff_adaptive.datasets.load import load_population
 from tff_adaptive.datasets.population import Population
 from tff_adaptive.datasets.settings import DataSettings
 from tff_adaptive.errors import UserError
+from tff_adaptive.models.origin import read_origin
+from tff_adaptive.problems import warn
 from tff_adaptive.runs import folder, resuming
 from tff_adaptive.runs.config import FROM_PYTHON, Config
 from tff_adaptive.runs.console import Console
@@ -86,7 +88,7 @@ def train_with(
             console.say(f"{path} holds no run yet, so one starts from the beginning.")
         config = resuming.resumed_config(record, given) if record else Config.from_flags(given)
         if population is None:
-            population = load(config.data)
+            population = _load_for_model(load, config)
 
         # TensorFlow takes seconds to load, so every mistake that can be is caught above.
         from tff_adaptive.runs import messages, setup
@@ -110,6 +112,24 @@ def train_with(
     for line in messages.conclusion(summary, path):
         console.say(line)
     return Result(summary, path, ready.start.model)
+
+
+def _load_for_model(load: Callable[[DataSettings], Population], config: Config) -> Population:
+    """Loads the data with the columns of `--initial_model`, if there is one, in their order."""
+    if config.model.initial_model is None or config.data.reading_version == 1:
+        return load(config.data)
+    path = Path(config.model.initial_model)
+    origin = read_origin(path / folder.MODEL if path.is_dir() else path) or {}
+    if names := origin.get("feature_names"):
+        return population_of(config.data, feature_names=names)
+    population = load(config.data)
+    took_images = origin.get("format_version") == 1 and len(origin["input_shape"]) == 3
+    if took_images and not population.has_images:
+        warn(
+            "The initial model was trained on images, and this data is read as features. "
+            "--reading_version=1 reads it as the model's own run did."
+        )
+    return population
 
 
 def population_of(settings: DataSettings, **options: Any) -> Population:

@@ -65,7 +65,8 @@ def make_schedule(
     update_bytes = upload_bytes_per_client(draft(), trainable)
     examples = config.client.steps_per_round * (config.client.batch_size or _NOMINAL_BATCH)
     work = Work(examples=examples, download_bytes=model_bytes, upload_bytes=update_bytes)
-    fleet = Fleet(config.participation, population.train.ids, work)  # type: ignore[arg-type]
+    ids = population.train.ids.tolist()
+    fleet = Fleet(config.participation, ids, work, config.data.reading_version)
     chances = _coarse_chances(fleet)
     drafted = draft(**chances)
     secure = mask_bounds(drafted) if drafted.secure_aggregation else None

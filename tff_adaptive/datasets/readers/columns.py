@@ -7,9 +7,10 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from tff_adaptive.datasets import naming
-from tff_adaptive.datasets.readers import numerals
 from tff_adaptive.datasets.settings import DataSettings
 from tff_adaptive.errors import UserError
+from tff_adaptive.tables import numerals
+from tff_adaptive.tables.names import listed, plain
 
 _INDEX = re.compile(r"(unnamed\d+|index|indexlevel\d+|level0|row(id|no|num|number|name|names)?)?")
 _EXAMPLE_ID = re.compile(r"(sample|example|record|image)?(id|idx)")
@@ -51,7 +52,7 @@ def lay_out(
         packed: The columns whose cells are arrays or encoded images.
         has_clients: Whether the source names clients apart from its columns.
     """
-    ignored = {naming.position(names, n, "ignore_columns", source) for n in settings.ignore_columns}
+    ignored = naming.ignored(names, source, settings)
     client = None
     if settings.client_column or not has_clients:
         chosen = naming.find_label(names, source, settings) if settings.label_column else None
@@ -60,7 +61,7 @@ def lay_out(
     if label is None:
         raise UserError(
             f"{source} has no column called label, class, target or y. Name the one that holds "
-            f"the labels with --label_column. Its columns are {naming.listed(names)}."
+            f"the labels with --label_column. Its columns are {listed(names)}."
         )
     if label == client or ignored & {label, client}:
         raise UserError(
@@ -71,39 +72,40 @@ def lay_out(
         if column is not None and any(names[i] == names[column] for i in rest):
             raise UserError(f"{source} has two columns called {names[column]!r}. Rename one.")
     split = next((i for i in rest if naming.tells_split(names[i], first_row[i])), None)
-    indexes = [i for i in rest if _INDEX.fullmatch(naming.plain(names[i]))]
+    indexes = [i for i in rest if _INDEX.fullmatch(plain(names[i]))]
     indexes += [i for i in rest if _is_annotation(names[i], first_row[i])]
-    ids = [i for i in rest if _EXAMPLE_ID.fullmatch(naming.plain(names[i]))]
+    ids = [i for i in rest if _EXAMPLE_ID.fullmatch(plain(names[i]))]
     rest = [i for i in rest if i not in {split, *indexes, *ids}]
 
     features = _whole_input(names, rest, packed, source) or _pixels(names, rest, settings)
-    pixels = bool(features) and naming.plain(names[features[0]]) not in ("feature", "features")
+    pixels = bool(features) and plain(names[features[0]]) not in ("feature", "features")
     features = features or rest
     if not features:
-        raise UserError(f"{source} has no column left for features: {naming.listed(names)}.")
+        raise UserError(f"{source} has no column left for features: {listed(names)}.")
     unused = sorted({*rest, *ids} - set(features))
     if client is None and not has_clients and not settings.client_column:
         # Simulated clients would silently stand in for real ones, and weaken the guarantee.
         for i in unused:
+            name = naming.as_flag_value([names[i]])
             raise UserError(
                 f"{source} has a column {names[i]!r} that may name clients. Say so with "
-                f"--client_column={names[i]}, or give --ignore_columns={names[i]} if it does not."
+                f"--client_column={name}, or give --ignore_columns={name} if it does not."
             )
 
     notes = [f"Labels come from the column {names[label]!r}."]
     if client is not None:
         notes.append(f"Clients come from the column {names[client]!r}.")
     if not pixels and features[0] not in packed:
-        notes.append(f"The features are {naming.listed([names[i] for i in features])}.")
+        notes.append(f"The features are {listed([names[i] for i in features])}.")
     if dropped := sorted({*indexes, *unused}):
-        left_out = naming.listed([names[i] or "(no name)" for i in dropped])
+        left_out = listed([names[i] or "(no name)" for i in dropped])
         notes.append(f"These columns were left out: {left_out}.")
     return Layout(label, client, split, features, pixels, tuple(notes))
 
 
 def _is_annotation(name: str, first_value: Any) -> bool:
     """Whether a column is text for people to read. Other text may be a feature, so is refused."""
-    named = _ANNOTATION.fullmatch(naming.plain(name)) is not None
+    named = _ANNOTATION.fullmatch(plain(name)) is not None
     return named and not isinstance(first_value, bytes) and not numerals.is_number(str(first_value))
 
 
@@ -113,7 +115,7 @@ def _whole_input(
     found = [i for i in rest if i in packed]
     if len(found) > 1:
         raise UserError(
-            f"{source} has arrays in {naming.listed([names[i] for i in found])}. Keep one as the "
+            f"{source} has arrays in {listed([names[i] for i in found])}. Keep one as the "
             "input, and give the others to --ignore_columns."
         )
     return found

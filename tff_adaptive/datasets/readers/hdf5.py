@@ -1,17 +1,18 @@
-"""HDF5: TFF's `examples/<client>/<name>`, and plain named arrays."""
+"""HDF5: a group for each client, as in TFF's `examples/<client>/<name>`, or named arrays."""
 
 from pathlib import Path
 
 import h5py
 import numpy as np
 
-from tff_adaptive.datasets import limits
+from tff_adaptive import limits
+from tff_adaptive.datasets import naming
 from tff_adaptive.datasets.examples import Examples
 from tff_adaptive.datasets.inputs import Inputs
 from tff_adaptive.datasets.readers import arrays
-from tff_adaptive.datasets.readers.streams import DamagedFile
 from tff_adaptive.datasets.readers.table import Batches
 from tff_adaptive.errors import UserError
+from tff_adaptive.problems import DamagedFile
 
 
 def read(path: Path, source: str, inputs: Inputs) -> Examples:
@@ -20,11 +21,19 @@ def read(path: Path, source: str, inputs: Inputs) -> Examples:
         with h5py.File(path, "r") as file:
             if isinstance(file.get("examples"), h5py.Group):
                 return _read_clients(file["examples"], source, inputs)
+            if _has_a_group_for_each_client(file):
+                return _read_clients(file, source, inputs)
             names: list[str] = []
             file.visititems(lambda n, i: names.append(n) if isinstance(i, h5py.Dataset) else None)
             return arrays.read(names, lambda name: _array(file[name], source), source, inputs)
     except (OSError, KeyError, RuntimeError) as error:
         raise DamagedFile(source, error) from None
+
+
+def _has_a_group_for_each_client(file: h5py.File) -> bool:
+    members = {tuple(item) if isinstance(item, h5py.Group) else () for item in file.values()}
+    alike = len(file) > 1 and len(members) == 1 and len(members.pop()) > 1
+    return alike and all(naming.split_in(name)[0] is None for name in file)
 
 
 def _read_clients(clients: h5py.Group, source: str, inputs: Inputs) -> Examples:

@@ -1,40 +1,39 @@
 """IDX, the format of MNIST and of NIST's EMNIST."""
 
+import dataclasses
 import math
 import re
 from pathlib import Path
 
 import numpy as np
 
-from tff_adaptive.datasets import limits, naming
+from tff_adaptive import limits
 from tff_adaptive.datasets.examples import Examples, Names
 from tff_adaptive.datasets.inputs import Inputs
-from tff_adaptive.datasets.readers import streams
+from tff_adaptive.datasets.readers.archives import File, Unpacker
 from tff_adaptive.errors import UserError
+from tff_adaptive.problems import DamagedFile
+from tff_adaptive.tables.names import plain
 
 TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _LETTERS = tuple("ABCDEFGHIJKLMNOPQRSTUVWXYZ")
 
 
-def dimensions(path: Path) -> int:
-    """Returns 1 for a file of labels, and more for a file of images."""
-    with streams.open_bytes(path) as stream:
-        return stream.read(4)[3]
+def holds_labels(file: File) -> bool | None:
+    """Whether an IDX file holds labels and not images, or None for any other file."""
+    with file.content.open("rb") as stream:
+        start = stream.read(4)
+    return start[3] == 1 if is_idx(start) else None
 
 
-def partner(path: Path) -> Path:
+def partner(file: File, unpacker: Unpacker) -> File:
     """Returns the labels that go with a file of images, or the reverse."""
-    labels = dimensions(path) == 1
-    others = [
-        other
-        for other in sorted(path.parent.iterdir())
-        if other.is_file() and _stem(other) == _stem(path) and other != path
-    ]
-    for other in others:
-        with streams.open_bytes(other) as stream:
-            start = stream.read(4)
-        if is_idx(start) and (start[3] == 1) != labels:
-            return other
+    labels, path = holds_labels(file), file.path
+    for stored in sorted(file.stored.parent.iterdir()):
+        if stored.is_file() and _stem(stored) == _stem(path):
+            other = unpacker.beside(file, stored.name)
+            if other.content.is_file() and holds_labels(other) is (not labels):
+                return other
     have, lack = ("labels", "images") if labels else ("images", "labels")
     raise UserError(
         f"{path} holds IDX {have}, but its {lack} are not beside it. Name the two alike, as in "
@@ -48,38 +47,47 @@ def is_idx(start: bytes) -> bool:
 
 
 def _stem(path: Path) -> str:
-    return naming.plain(
-        re.sub(r"images?|labels?|idx\d?|ubyte|\.(gz|bz2|xz)$", "", path.name.lower())
-    )
+    return plain(re.sub(r"images?|labels?|idx\d?|ubyte|\.(gz|bz2|xz)$", "", path.name.lower()))
 
 
-def read(path: Path, inputs: Inputs) -> Examples:
+def read(file: File, unpacker: Unpacker, inputs: Inputs) -> Examples:
     """Reads a file of images and the labels beside it."""
-    labels_path = partner(path)
-    x, y = _array(path), _array(labels_path)
+    labels = partner(file, unpacker)
+    x, y, path, labels_path = _array(file), _array(labels), file.path, labels.path
     if len(x) != len(y):
         raise UserError(
             f"{path} has {len(x):,} images but {labels_path} has {len(y):,} labels. Check that "
             "they belong together."
         )
     name = path.name.lower()
-    transposed, class_names, notes = None, None, []
-    if re.search(r"(?<!f)emnist", name):
+    transposed = None
+    if _is_emnist(file):
         transposed = "EMNIST's IDX files store them column by column"
-        if "letters" in name and len(y) and y.min() >= 1 and y.max() <= 26:
-            y, class_names = y - 1, _LETTERS
-            notes.append("EMNIST's letters are numbered from 1, so labels were lowered by 1.")
-        else:
-            class_names = _mapping(path)
     elif "mnist" not in name and x.shape[1:] == (28, 28) and len(y) and y.max() in (26, 46, 61):
         transposed = "their labels are those of EMNIST, which stores them column by column"
-    inputs.add(x, lambda row: f"{path}, image {row + 1}")
+    inputs.add(x, lambda row: f"{path}, image {row + 1}", called="images" * (x.dtype == np.uint8))
 
     def place(row: int) -> str:
         return f"{labels_path}, label {row + 1}"
 
-    labels = Names.of(y, "label", place)
-    return Examples(labels, place, None, None, class_names, transposed, tuple(notes))
+    examples = Examples(Names.of(y, "label", place), place, transposed=transposed)
+    return with_emnist_classes(examples, file)
+
+
+def _is_emnist(file: File) -> bool:
+    return bool(re.search(r"(?<!f)emnist", file.path.name.lower()))
+
+
+def with_emnist_classes(examples: Examples, file: File) -> Examples:
+    """Names the classes of NIST's EMNIST sets, whether they come as IDX or as Kaggle's CSV."""
+    values, codes = examples.labels.values, examples.labels.codes
+    if not _is_emnist(file) or not all(value.isdecimal() for value in values):
+        return examples
+    if "letters" in file.path.name.lower() and all(1 <= int(value) <= 26 for value in values):
+        labels = Names.coded([int(value) - 1 for value in values], codes, "label", examples.place)
+        notes = (*examples.notes, "EMNIST's letters are numbered from 1: labels were lowered by 1.")
+        return dataclasses.replace(examples, labels=labels, class_names=_LETTERS, notes=notes)
+    return dataclasses.replace(examples, class_names=_mapping(file.stored))
 
 
 def _mapping(path: Path) -> tuple[str, ...] | None:
@@ -98,17 +106,18 @@ def _mapping(path: Path) -> tuple[str, ...] | None:
         ) from None
 
 
-def _array(path: Path) -> np.ndarray:
-    with streams.open_bytes(path) as stream:
+def _array(file: File) -> np.ndarray:
+    path = file.path
+    with file.content.open("rb") as stream:
         _, _, code, rank = stream.read(4)
         sizes = stream.read(4 * rank)
         if len(sizes) < 4 * rank:
-            raise streams.DamagedFile(path, "its header is incomplete")
+            raise DamagedFile(path, "its header is incomplete")
         shape, dtype = np.frombuffer(sizes, ">u4").tolist(), np.dtype(TYPES[code])
         limits.check_shape(path, shape)
         size = math.prod(shape) * dtype.itemsize
         limits.check_memory(path, size)
         data = np.empty(size, np.uint8)
         if stream.readinto(data.data) != size or stream.read(1):
-            raise streams.DamagedFile(path, f"its length does not fit the shape {tuple(shape)}")
+            raise DamagedFile(path, f"its length does not fit the shape {tuple(shape)}")
     return data.view(dtype).reshape(shape)

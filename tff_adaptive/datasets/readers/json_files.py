@@ -1,87 +1,40 @@
 """JSON: LEAF's layout, a list of examples, one example to a line, or named arrays."""
 
 import itertools
-import json
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tff_adaptive.datasets import limits, naming
-from tff_adaptive.datasets.examples import Examples, Place, as_name
+from tff_adaptive.datasets import naming
+from tff_adaptive.datasets.examples import Examples, Place
 from tff_adaptive.datasets.inputs import Inputs
-from tff_adaptive.datasets.readers import streams
 from tff_adaptive.datasets.readers.table import Batches
 from tff_adaptive.errors import UserError
+from tff_adaptive.tables.names import as_name, listed, plain
+from tff_adaptive.tables.text import json_values
 
 _BATCH_ROWS = 2048
+_WRAPPERS = re.compile("data|dataset|examples|records|rows|items|samples|results|clients")
 _SHAPES = (
     'Give LEAF\'s {"users": [...], "user_data": {ID: {"x": [...], "y": [...]}}}, or a list of '
     'examples such as {"client": ..., "label": ..., "x": [...]}.'
 )
 
 
-def read(path: Path, inputs: Inputs) -> Examples:
-    """Reads a JSON or JSON Lines file."""
-    batches = Batches(str(path), inputs)
-    values = _values(path)
+def read(path: Path, source: str, inputs: Inputs) -> Examples:
+    """Reads the JSON or JSON Lines file at `path`, which messages call `source`."""
+    batches = Batches(source, inputs)
+    values = json_values(path, source)
     first = next(values)
     second = next(values, None)
     if second is None:
-        _add_document(batches, first[1], str(path), None)
+        _add_document(batches, first[1], source, None)
     else:
         _add_records(batches, itertools.chain([first, second], values), None)
     return batches.finish()
-
-
-def _values(path: Path) -> Iterator[tuple[str, Any]]:
-    """Yields the one value in a file, or that of each line, with its place."""
-    # Parsed numbers take several times the room of their text.
-    most = min(limits.JSON_BYTES, limits.memory() // 8)
-    with streams.open_text(path) as text:
-        start, number = "", 0
-        while not start.strip() and (line := text.readline(most + 1)):
-            start, number = start + line, number + 1
-        line = start.strip()
-        if line.startswith("{") and line.endswith("}") and line.count("{") == line.count("}"):
-            while line:
-                if line.strip():
-                    limits.check(f"{path}, line {number}", "characters or more", len(line), most)
-                    yield f"{path}, line {number}", _parse(line.rstrip(), path, number)
-                line, number = text.readline(most + 1), number + 1
-        else:
-            if not streams.is_compressed(path):
-                limits.check(path, "bytes of JSON", path.stat().st_size, most)
-            start += text.read(most + 1)
-            limits.check(path, "characters of JSON or more", len(start), most)
-            yield str(path), _parse(start, path, 1)
-
-
-def _parse(text: str, path: Path, line: int) -> Any:
-    def as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        members: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in members:
-                raise UserError(
-                    f"{path} has the key {key!r} twice in one object, so one would be lost. "
-                    "Merge or rename them."
-                )
-            members[key] = value
-        return members
-
-    try:
-        return json.loads(streams.mended(text), object_pairs_hook=as_dict)
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{path}, line {line + error.lineno - 1}, column {error.colno} is not valid JSON "
-            f"({error.msg}, at {text[error.pos : error.pos + 20]!r}). Correct it, or save the "
-            "file again if it was cut short."
-        ) from None
-    except UserError:
-        raise
-    except (RecursionError, ValueError):
-        raise UserError(f"{path} is nested too deeply or has a huge number. {_SHAPES}") from None
 
 
 def _add_document(batches: Batches, value: Any, where: str, split: int | None) -> None:
@@ -104,31 +57,18 @@ def _add_document(batches: Batches, value: Any, where: str, split: int | None) -
                 _add_document(batches, item, f"{where}, {key!r}", naming.split_named(key))
     elif isinstance(named.get("columns"), list) and isinstance(named.get("data"), list):
         _add_rows(batches, named["columns"], named["data"], where, split)
-    elif len(tables) == 1 and naming.plain(tables[0]) in _WRAPPERS:
+    elif len(tables) == 1 and _WRAPPERS.fullmatch(plain(tables[0])):
         _add_document(batches, value[tables[0]], where, split)
     elif nested and (len(tables) == len(nested) or all(map(_holds_arrays, nested.values()))):
         _add_clients(batches, value, where, split)
     elif len(nested) > 1:
         _add_columns(batches, nested, where, split)
     else:
-        raise UserError(f"{where} has the keys {naming.listed(list(value))}. {_SHAPES}")
-
-
-_WRAPPERS = {
-    "data",
-    "dataset",
-    "examples",
-    "records",
-    "rows",
-    "items",
-    "samples",
-    "results",
-    "clients",
-}
+        raise UserError(f"{where} has the keys {listed(list(value))}. {_SHAPES}")
 
 
 def _by_name(value: dict[str, Any]) -> dict[str, Any]:
-    return {naming.plain(key): item for key, item in value.items()}
+    return {plain(key): item for key, item in value.items()}
 
 
 def _holds_objects(value: list | dict) -> bool:

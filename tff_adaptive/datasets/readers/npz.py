@@ -1,5 +1,6 @@
 """NumPy's .npz: our own layout, and the usual other names for its arrays."""
 
+import errno
 import math
 import struct
 import tokenize
@@ -11,14 +12,12 @@ from typing import Any
 import numpy as np
 from isal import isal_zlib
 
-from tff_adaptive import files
-from tff_adaptive.datasets import limits
-from tff_adaptive.datasets.examples import TEST, VALIDATION, Examples, blocks
+from tff_adaptive import limits
+from tff_adaptive.datasets.examples import Examples
 from tff_adaptive.datasets.inputs import Inputs
-from tff_adaptive.datasets.population import Population
 from tff_adaptive.datasets.readers import arrays
-from tff_adaptive.datasets.readers.streams import DamagedFile
 from tff_adaptive.errors import UserError
+from tff_adaptive.problems import DamagedFile
 
 _OWN_LAYOUT = {"images", "labels", "client_ids"}
 _UNNAMED = {"arr_0": "x", "arr_1": "y", "arr_2": "client_ids"}
@@ -47,11 +46,6 @@ def read(path: Path, source: str, inputs: Inputs) -> Examples:
                 for member in archive.infolist()
                 if member.filename.endswith(".npy")
             }
-            if not members:
-                raise UserError(
-                    f"{source} is a zip archive with no NumPy arrays. Unpack it and give the "
-                    "folder, or, if it is a spreadsheet, save it as CSV."
-                )
             if set(members) in ({"arr_0", "arr_1"}, set(_UNNAMED)):
                 members = {_UNNAMED[name]: member for name, member in members.items()}
             inputs.conventional = set(members) >= _OWN_LAYOUT
@@ -64,6 +58,8 @@ def read(path: Path, source: str, inputs: Inputs) -> Examples:
     except UserError:
         raise
     except _FAULTS as error:
+        if getattr(error, "errno", None) == errno.ENOMEM:
+            raise
         raise DamagedFile(source, error) from None
 
 
@@ -77,9 +73,17 @@ def _array(
         shape, fortran, dtype = header(stream)
         skip = stream.tell()
     if dtype.hasobject:
+        name = member.filename.removesuffix(".npy")
+        load = f"np.load(path, allow_pickle=True)[{name!r}]"
+        # PFLlib and others store a dictionary as an array with no axes.
+        advice = (
+            f"save the dictionary's arrays: np.savez(new_path, **{load}.item())"
+            if not shape
+            else f"replace it with a plain array: np.array({load}.tolist())"
+        )
         raise UserError(
             f"{place} holds pickled Python objects, which could run code and are never loaded. "
-            "Save plain arrays: use .astype(str) for names and np.stack for images."
+            f"If you trust the file, {advice}"
         )
     limits.check_shape(place, shape)
     size = math.prod(shape) * dtype.itemsize
@@ -120,36 +124,3 @@ def _inflate(path: Path, start: int, member: zipfile.ZipInfo) -> np.ndarray:
             data[filled : filled + len(block)] = np.frombuffer(block, np.uint8)
             filled += len(block)
     return data
-
-
-def write(population: Population, path: Path, *, compress: bool) -> None:
-    """Saves our layout, in the order that lets an uncompressed file be used in place."""
-    splits = list(population.splits.values())
-    part = np.repeat(np.arange(len(splits), dtype=np.int8), [len(s.y) for s in splits])
-    x = [split.x for split in splits]
-    if len(population.input_shape) == 3:
-        columns = {"images": [images[..., 0] for images in x] if x[0].shape[3] == 1 else x}
-    else:
-        columns = {"features": x}
-    columns["labels"] = [split.y for split in splits]
-    columns["client_ids"] = [np.repeat(split.ids, split.sizes) for split in splits]
-    columns["is_test"] = [part == TEST]
-    if population.validation is not None:
-        columns["is_validation"] = [part == VALIDATION]
-    columns["class_names"] = [np.array(population.class_names)]
-    if population.feature_names:
-        columns["feature_names"] = [np.array(population.feature_names)]
-    method = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
-    with (
-        files.replacing(path) as temporary,
-        zipfile.ZipFile(temporary, "w", method, compresslevel=3) as archive,
-    ):
-        for name, pieces in columns.items():
-            dtype = np.result_type(*(piece.dtype for piece in pieces))
-            shape = (sum(map(len, pieces)), *pieces[0].shape[1:])
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as stream:
-                header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
-                np.lib.format.write_array_header_1_0(stream, header)
-                for piece in pieces:
-                    for rows in blocks(piece):
-                        stream.write(piece[rows].astype(dtype, copy=False).tobytes())

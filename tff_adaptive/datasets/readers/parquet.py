@@ -7,25 +7,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow.parquet
+from pyarrow import types
 
-from tff_adaptive.datasets import limits, naming
+from tff_adaptive import limits
+from tff_adaptive.datasets import naming
 from tff_adaptive.datasets.examples import Examples
 from tff_adaptive.datasets.inputs import Inputs
-from tff_adaptive.datasets.readers.streams import DamagedFile
 from tff_adaptive.datasets.readers.table import Batches
 from tff_adaptive.errors import UserError
+from tff_adaptive.problems import DamagedFile
 
 _BATCH_VALUES = 1 << 21
 
 
 def read(path: Path, source: str, inputs: Inputs) -> Examples:
     """Reads the file at `path`, which messages call `source`."""
-    try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError:
-        raise UserError(f'{source} is Parquet. To read it: pip install "pyarrow<21"') from None
-
     batches = Batches(source, inputs)
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
@@ -49,7 +46,7 @@ def read(path: Path, source: str, inputs: Inputs) -> Examples:
         raise DamagedFile(source, error) from None
     examples = batches.finish()
     label = naming.find_label(schema.names, source, inputs.settings)
-    if label is not None and pyarrow.types.is_integer(schema.types[label]):
+    if label is not None and types.is_integer(schema.types[label]):
         # Hugging Face keeps the names of class numbers beside the schema.
         with contextlib.suppress(KeyError, TypeError, ValueError):
             features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
@@ -59,8 +56,6 @@ def read(path: Path, source: str, inputs: Inputs) -> Examples:
 
 
 def _column(array: Any) -> Any:
-    from pyarrow import types
-
     if types.is_dictionary(array.type):
         array = array.dictionary_decode()
     if types.is_struct(array.type) and array.type.get_field_index("bytes") >= 0:

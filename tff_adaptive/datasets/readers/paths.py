@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import re
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,10 +12,12 @@ import numpy as np
 from tff_adaptive.datasets import naming
 from tff_adaptive.datasets.examples import TEST, TRAIN, Examples, Names, join
 from tff_adaptive.datasets.inputs import Inputs
-from tff_adaptive.datasets.readers import formats, idx, streams
+from tff_adaptive.datasets.readers import archives, formats, idx
+from tff_adaptive.datasets.readers.archives import File, Unpacker
 from tff_adaptive.errors import UserError
+from tff_adaptive.problems import Problems, warn
+from tff_adaptive.tables.names import listed, plain
 
-_IMAGES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|copying|citation|(sha|md)\d+sums|_success|_(common_)?metadata)(\.txt)?"
     r"|thumbs\.db|desktop\.ini|dataset_(infos?|dict)\.json"
@@ -25,8 +28,8 @@ _DEEPEST = 5
 
 
 @dataclasses.dataclass(frozen=True)
-class _File:
-    path: Path
+class _Part:
+    file: File
     kind: str
     split: int | None
     # What the file's place is called once its split and suffixes are taken away.
@@ -34,41 +37,68 @@ class _File:
 
 
 def read(path: Path, inputs: Inputs) -> Examples:
-    """Reads the file or folder at `path`."""
-    notes: list[str] = []
-    if path.is_dir():
-        paths = list(_walk(path, _DEEPEST))
-        images = [p for p in paths if p.suffix.lower() in _IMAGES]
-        if len(images) > len(paths) / 2 and any(p.parent != path for p in images):
-            from tff_adaptive.datasets.readers import pictures
-
-            return pictures.read_folder(path, images, inputs)
-        files, notes = _files_in(path, sorted(set(paths) - set(images)), inputs.settings.classes)
-    elif path.is_file():
-        files = _with_test_file(path)
-        if len(files) > 1:
-            notes.append(f"The test split comes from {files[1].path.name}.")
-    else:
+    """Reads the file, folder or archive at `path`."""
+    if not path.is_dir() and not path.is_file():
         raise _missing(path)
+    with tempfile.TemporaryDirectory() as scratch:
+        unpacker = Unpacker(Path(scratch))
+        given = unpacker.open(path, path)
+        if given.content.is_file():
+            parts = _with_test_file(given, unpacker)
+            notes = [f"The test split comes from {part.file.path.name}." for part in parts[1:]]
+            return _read_parts(given, parts, notes, unpacker, inputs)
 
+        from tff_adaptive.datasets.readers import pictures
+
+        as_version_1 = inputs.settings.reading_version == 1
+        suffixes = pictures.SUFFIXES_OF_VERSION_1 if as_version_1 else pictures.SUFFIXES
+        found = list(_walk(given.content, _DEEPEST))
+        images = [p for p in found if p.suffix.lower() in suffixes]
+        others = [
+            p for p in found if p.suffix.lower() not in suffixes and not _NOT_DATA.fullmatch(p.name)
+        ]
+        if len(images) > len(others) and any(p.parent != given.content for p in images):
+            _count_aloud(given, found, set(images), "images that can be decoded")
+            return pictures.read_folder(given, images, inputs)
+        parts, used = _parts_in(given, others, inputs.settings.classes, unpacker)
+        _count_aloud(given, found, used, "part of the data set")
+        return _read_parts(given, parts, [], unpacker, inputs)
+
+
+def _count_aloud(folder: File, found: list[Path], used: set[Path], what: str) -> None:
+    if passed := [path.relative_to(folder.content) for path in found if path not in used]:
+        warn(
+            f"{len(passed):,} of the {len(found):,} files in {folder.path} were left out, as they "
+            f"are not {what}: {listed(passed, 5)}."
+        )
+
+
+def _read_parts(
+    given: File, files: list[_Part], notes: list[str], unpacker: Unpacker, inputs: Inputs
+) -> Examples:
     settings = inputs.settings
-    by_file = settings.client_column == "filename" and path.is_dir()
+    by_file = settings.client_column == "filename" and given.content.is_dir()
     if by_file:
         inputs.settings = dataclasses.replace(settings, client_column="none")
-    parts = [formats.read_file(file.path, file.kind, inputs) for file in files]
+    parts = []
+    with Problems() as problems:
+        for file in files:
+            with problems.collecting():
+                parts.append(formats.read_file(file.file, file.kind, unpacker, inputs))
     inputs.settings = settings
     if not settings.client_column and all(part.clients is None for part in parts):
-        by_file = _are_clients(path, files)
+        by_file = _are_clients(given.path, files)
     if by_file:
+        inputs.consulted.add("client_column")
         notes.append("Each file is one client.")
     for i, (file, part) in enumerate(zip(files, parts, strict=True)):
         if file.split is not None and (file.split != TRAIN or part.split is None):
             part = dataclasses.replace(part, split=np.full(len(part), file.split, np.int8))
         if by_file:
             clients = Names.coded([file.name], np.zeros(len(part), int), "client id", part.place)
-            part = dataclasses.replace(part, clients=clients)
+            part = dataclasses.replace(part, clients=clients, client_column=None)
         parts[i] = part
-    examples = join([(str(file.path), part) for file, part in zip(files, parts, strict=True)])
+    examples = join([(str(file.file.path), part) for file, part in zip(files, parts, strict=True)])
     return dataclasses.replace(examples, notes=(*notes, *examples.notes))
 
 
@@ -82,91 +112,97 @@ def _missing(path: Path) -> UserError:
 
 
 def _walk(folder: Path, depth: int) -> Iterator[Path]:
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") or path.name in ("__MACOSX", "__pycache__"):
-            continue
+    for path in archives.entries(folder):
         if path.is_dir():
             if not depth:
                 raise UserError(f"{path} lies too deep. Give the folder that holds the data alone.")
             yield from _walk(path, depth - 1)
-        elif path.suffix.lower() in _IMAGES or not _NOT_DATA.fullmatch(path.name):
-            if not path.is_file():
-                raise _missing(path)
+        elif path.is_file() or _NOT_DATA.fullmatch(path.name):
             yield path
+        else:
+            raise _missing(path)
 
 
 def _unpacked_name(path: Path) -> Path:
-    return path.with_suffix("") if path.suffix in streams.COMPRESSED_SUFFIXES else path
+    return path.with_suffix("") if path.suffix in archives.COMPRESSED_SUFFIXES else path
 
 
-def _described(root: Path, path: Path, kind: str) -> _File:
-    *folders, stem = _unpacked_name(path).relative_to(root).with_suffix("").parts
+def _split_and_name(relative: Path) -> tuple[int | None, str]:
+    *folders, stem = _unpacked_name(relative).with_suffix("").parts
     told = [split for split in map(naming.split_named, folders) if split is not None]
     split = told[-1] if told else naming.split_in(stem)[0]
     if not told and split is not None:
         stem = naming.without_split(stem)
-    parts = [name for name in folders if naming.split_named(name) is None] + [stem]
-    return _File(path, kind, split, "/".join(filter(None, parts)))
+    words = [name for name in folders if naming.split_named(name) is None] + [stem]
+    return split, "/".join(filter(None, words))
 
 
-def _files_in(root: Path, paths: list[Path], classes: str) -> tuple[list[_File], list[str]]:
-    there = set(paths)
+def _parts_in(
+    folder: File, paths: list[Path], classes: str, unpacker: Unpacker
+) -> tuple[list[_Part], set[Path]]:
+    """Returns the files to read, and the paths of those and of their labels and copies."""
     # torchvision keeps each file both packed and unpacked.
-    paths = [p for p in paths if _unpacked_name(p) == p or _unpacked_name(p) not in there]
-    files, notes = [_described(root, path, "") for path in paths], []
-    if any(file.split == TRAIN for file in files) and any(file.split is None for file in files):
-        files = [file for file in files if file.split is not None]
-        notes.append("Files that are not named as train, test or validation were left out.")
-    files = [dataclasses.replace(file, kind=formats.kind_of(file.path)) for file in files]
-    for file in files:
-        if file.kind == "IDX":
-            idx.partner(file.path)
-    files = [file for file in files if file.kind != "IDX" or idx.dimensions(file.path) > 1]
-    if not files:
+    there = set(paths)
+    used = {p for p in paths if _unpacked_name(p) != p and _unpacked_name(p) in there}
+    named = {p: _split_and_name(p.relative_to(folder.content)) for p in paths if p not in used}
+    if any(split == TRAIN for split, _ in named.values()):
+        named = {path: told for path, told in named.items() if told[0] is not None}
+    if len({"digitsonly" in name for _, name in named.values()}) > 1:
+        named = {p: t for p, t in named.items() if ("digitsonly" in t[1]) == (classes == "digits")}
+    parts = []
+    with Problems() as problems:
+        for stored, (split, name) in named.items():
+            with problems.collecting():
+                file = unpacker.open(stored, folder.path / stored.relative_to(folder.content))
+                kind = formats.kind_of(file)
+                if kind == "IDX":
+                    idx.partner(file, unpacker)
+                if kind != "IDX" or not idx.holds_labels(file):
+                    parts.append(_Part(file, kind, split, name))
+    if not parts:
         raise UserError(
-            f"{root} holds no data files, and no images in LABEL/ or CLIENT/LABEL/ folders."
+            f"{folder.path} holds no data files, and no images in LABEL/ or CLIENT/LABEL/ folders."
         )
-    if len({"digitsonly" in file.name for file in files}) > 1:
-        files = [file for file in files if ("digitsonly" in file.name) == (classes == "digits")]
-    kinds = {file.kind: file.path.name for file in files}
-    published = {file.name: file.path.name for file in files if _is_published(file)}
+    kinds = {part.kind: part.file.path.name for part in parts}
+    published = {part.name: part.file.path.name for part in parts if _is_published(part)}
     for several in (kinds, published):
         if len(several) > 1:
             raise UserError(
-                f"{root} holds several data sets: {naming.listed(list(several.values()))}. Give "
+                f"{folder.path} holds several data sets: {listed(list(several.values()))}. Give "
                 "the training file of the one you want, or a folder with only its files."
             )
-    return files, notes
+    return parts, used | set(named)
 
 
-def _is_published(file: _File) -> bool:
+def _is_published(part: _Part) -> bool:
     """Whether a file comes from a set that is known to be one training file and one test file."""
-    if file.kind in ("IDX", "SQLite"):
+    if part.kind in ("IDX", "SQLite"):
         return True
-    return file.kind in ("CSV", "HDF5") and bool(re.match(r"(fed_|e?mnist)", file.path.name))
+    return part.kind in ("CSV", "HDF5") and bool(re.match(r"(fed_|e?mnist)", part.file.path.name))
 
 
-def _with_test_file(path: Path) -> list[_File]:
-    kind = formats.kind_of(path)
-    if kind == "IDX" and idx.dimensions(path) == 1:
-        path = idx.partner(path)
-    file = _described(path.parent, path, kind)
-    if file.split == TRAIN and _is_published(file):
+def _with_test_file(file: File, unpacker: Unpacker) -> list[_Part]:
+    kind = formats.kind_of(file)
+    if kind == "IDX" and idx.holds_labels(file):
+        file = idx.partner(file, unpacker)
+    part = _Part(file, kind, *_split_and_name(Path(file.path.name)))
+    if part.split == TRAIN and _is_published(part):
         for word in ("test", "t10k"):
-            other = path.with_name(word.join(path.name.rsplit("train", 1)))
-            if other != path and other.is_file():
-                return [file, _File(other, formats.kind_of(other), TEST, file.name)]
-    return [dataclasses.replace(file, split=None)]
+            name = word.join(file.path.name.rsplit("train", 1))
+            if name != file.path.name and file.path.with_name(name).is_file():
+                other = unpacker.beside(file, name)
+                return [part, _Part(other, formats.kind_of(other), TEST, part.name)]
+    return [dataclasses.replace(part, split=None)]
 
 
-def _are_clients(root: Path, files: list[_File]) -> bool:
+def _are_clients(root: Path, files: list[_Part]) -> bool:
     """Whether files that name no clients are each a client's, and not pieces of one table."""
     if len({file.name for file in files}) == 1 or len({file.split for file in files}) == len(files):
         return False
-    words = {naming.plain(re.split(r"[\W\d_]", file.name)[0]) for file in files}
+    words = {plain(re.split(r"[\W\d_]", file.name)[0]) for file in files}
     if all(any(word in rank for rank in naming.CLIENT) for word in words):
         return True
-    if all(re.search(r"\d+-of-\d+|^(part|shard|chunk)[-_.]?\d", f.path.name) for f in files):
+    if all(re.search(r"\d+-of-\d+|^(part|shard|chunk)[-_.]?\d", f.file.path.name) for f in files):
         return False
     raise UserError(
         f"{root} has several files and no client column. Give --client_column=filename if each "

@@ -13,9 +13,10 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message, message_fa
 from tff_adaptive.datasets import naming
 from tff_adaptive.datasets.examples import Examples, Place
 from tff_adaptive.datasets.inputs import Inputs
-from tff_adaptive.datasets.readers.streams import DamagedFile
 from tff_adaptive.datasets.readers.table import Batches
 from tff_adaptive.errors import UserError
+from tff_adaptive.problems import DamagedFile
+from tff_adaptive.tables.names import listed
 
 _BATCH_ROWS = 1024
 # The wire format of tf.train.Example. Packed floats are declared as bytes, which NumPy takes whole.
@@ -66,7 +67,7 @@ def _read(database: sqlite3.Connection, source: str, inputs: Inputs) -> Examples
     ):
         raise UserError(
             f"{source} is SQLite, but lacks TFF's table examples(split_name, client_id, "
-            f"serialized_example_proto). It has {naming.listed(tables)}: export one as CSV."
+            f"serialized_example_proto). It has {listed(tables)}: export one as CSV."
         )
     names = [row[0] for row in database.execute("SELECT DISTINCT split_name FROM examples")]
     splits = _choose_splits(names, source, inputs.settings.classes)
@@ -92,8 +93,8 @@ def _read(database: sqlite3.Connection, source: str, inputs: Inputs) -> Examples
             clients=list(clients),
             split=np.array([splits[name] for name in split_names]),
         )
-    listed = {row[1] for row in database.execute("PRAGMA table_info(client_metadata)")}
-    if listed >= {"split_name", "client_id", "num_examples"}:
+    columns = {row[1] for row in database.execute("PRAGMA table_info(client_metadata)")}
+    if columns >= {"split_name", "client_id", "num_examples"}:
         query = "SELECT split_name, client_id, num_examples FROM client_metadata"
         for name, client, count in database.execute(query):
             if name in splits and count not in (None, found := counts[name, str(client)]):
@@ -119,7 +120,7 @@ def _choose_splits(names: list[Any], source: str, classes: str) -> dict[Any, int
         return families["digits_only"]
     if "all" in families or len(families) <= 1:
         return families.get("all") or next(iter(families.values()), {})
-    raise UserError(f"{source} holds several data sets: {naming.listed(names)}. Keep one.")
+    raise UserError(f"{source} holds several data sets: {listed(names)}. Keep one.")
 
 
 @functools.cache

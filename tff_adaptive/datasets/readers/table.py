@@ -1,17 +1,19 @@
 """Rows with named columns, batch by batch, whichever format they come from."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tff_adaptive.datasets import limits, naming
+from tff_adaptive import limits
+from tff_adaptive.datasets import naming
 from tff_adaptive.datasets.examples import Examples, Names, Place, join
 from tff_adaptive.datasets.inputs import Inputs
-from tff_adaptive.datasets.readers import arrays, columns, numerals
-from tff_adaptive.datasets.readers.pictures import Pictures
+from tff_adaptive.datasets.readers import arrays, columns
 from tff_adaptive.errors import UserError
+from tff_adaptive.problems import Problems
+from tff_adaptive.tables import numerals
 
 
 class Table:
@@ -38,7 +40,11 @@ class Table:
             order = inputs.line_up([names[i] for i in own], source)
             self.layout = dataclasses.replace(self.layout, features=[own[i] for i in order])
         encoded = isinstance(first_row[self.layout.features[0]], bytes)
-        self._pictures = Pictures(inputs) if self._whole and encoded else None
+        self._pictures = None
+        if self._whole and encoded:
+            from tff_adaptive.datasets.readers.pictures import Pictures
+
+            self._pictures = Pictures(inputs)
         self._parts: list[tuple[str, Examples]] = []
 
     def add(
@@ -46,46 +52,62 @@ class Table:
         get: Callable[[int], Any],
         place: Place,
         *,
-        features: np.ndarray | None = None,
+        features: Iterable[tuple[np.ndarray, Place]] | None = None,
         clients: Any = None,
         split: np.ndarray | None = None,
     ) -> None:
-        """Adds a batch whose columns `get` returns by position. The rest stand in for columns."""
-        layout = self.layout
+        """Adds a batch whose columns `get` returns by position. Refuses all bad columns at once.
+
+        `features` (blocks of rows), `clients` and `split` stand in for columns.
+        """
+        layout, names = self.layout, self.names
 
         def at(column: int) -> Place:
-            name = self.names[column]
-            return lambda row: f"{place(row)}, column {name!r}"
+            return lambda row: f"{place(row)}, column {names[column]!r}"
 
-        y, class_names = get(layout.label), None
-        if layout.label in self._packed:
-            y, class_names = arrays.from_one_hot(numerals.stacked(y, at(layout.label)))
-        labels = Names.of(y, "label", at(layout.label))
-        if layout.client is not None:
-            clients = Names.of(get(layout.client), "client id", at(layout.client))
-        elif clients is not None and self._inputs.settings.client_column != "none":
-            clients = Names.of(clients, "client id", place)
-        else:
-            clients = None
-        if layout.split is not None:
-            told = Names.of(get(layout.split), "split", at(layout.split))
-            split = naming.split_codes(self.names[layout.split], told, at(layout.split))
+        with Problems() as problems:
+            with problems.collecting():
+                y, class_names = get(layout.label), None
+                if layout.label in self._packed:
+                    y, class_names = arrays.from_one_hot(numerals.stacked(y, at(layout.label)))
+                labels = Names.of(y, "label", at(layout.label))
+            with problems.collecting():
+                if layout.client is not None:
+                    clients = Names.of(get(layout.client), "client id", at(layout.client))
+                elif clients is not None and self._inputs.settings.client_column != "none":
+                    clients = Names.of(clients, "client id", place)
+                else:
+                    clients = None
+            with problems.collecting():
+                if layout.split is not None:
+                    told = Names.of(get(layout.split), "split", at(layout.split))
+                    split = naming.split_codes(names[layout.split], told, at(layout.split))
+            with problems.collecting():
+                called = names[layout.features[0]] if self._whole else "pixels"
+                for block, where in features or self._features(get, at, place):
+                    self._inputs.add(block, where, called=called if layout.pixels else "features")
+        column = None if layout.client is None else names[layout.client]
+        part = Examples(labels, at(layout.label), clients, split, class_names, client_column=column)
+        self._parts.append((self._source, part))
 
-        first = layout.features[0]
+    def _features(
+        self, get: Callable[[int], Any], at: Callable[[int], Place], place: Place
+    ) -> Iterator[tuple[np.ndarray, Place]]:
+        first = self.layout.features[0]
         if self._pictures:
             for row, cell in enumerate(get(first)):
                 if not isinstance(cell, bytes):
                     raise UserError(f"{at(first)(row)} holds no image. Remove the example.")
                 self._pictures.add(cell, at(first)(row))
+        elif self._whole:
+            yield numerals.stacked(get(first), at(first)), place
         else:
-            if self._whole:
-                features = numerals.stacked(get(first), at(first))
-            elif features is None:
-                each = [numerals.stacked(get(i), at(i), single=True) for i in layout.features]
-                features = np.stack(each, axis=1)
-            self._inputs.add(features, place, table=not layout.pixels)
-        part = Examples(labels, at(layout.label), clients, split, class_names)
-        self._parts.append((self._source, part))
+            each = []
+            with Problems() as problems:
+                for i in self.layout.features:
+                    with problems.collecting():
+                        each.append(numerals.stacked(get(i), at(i), single=True))
+            yield np.stack(each, axis=1), place
 
     def finish(self) -> Examples:
         """Returns the labels, clients and splits of all the batches."""
@@ -122,6 +144,10 @@ class Batches:
                 list(batch), first_row, self._source, self._inputs, has_clients=clients is not None
             )
         names = self._table.names
+        for name in batch.keys() - set(names):
+            key = repr(name).replace("{", "{{").replace("}", "}}")
+            text = f"{{}} values of {key} were left out, since the first examples have none."
+            self._inputs.changes[text] += sum(cell is not None for cell in batch[name])
 
         def get(column: int) -> Any:
             if names[column] not in batch:

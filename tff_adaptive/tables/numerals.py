@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tff_adaptive.datasets.examples import Place
 from tff_adaptive.errors import UserError
+from tff_adaptive.tables.names import cleaned
 
 _WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 _MARKS = {"point": ".", "comma": ","}
@@ -29,10 +29,19 @@ _TO_PYTHON = {
 
 def parse(text: str, mark: str) -> float | None:
     """Returns the number that `text` is when decimals follow a point or a comma, if it is one."""
-    text = text.strip().replace("\N{MINUS SIGN}", "-")
+    text = cleaned(text).replace("\N{MINUS SIGN}", "-")
     if _PATTERNS[mark].fullmatch(text):
         return float(text.translate(_TO_PYTHON[mark]))
     return _WORDS.get(text.lower())
+
+
+def as_text(cell: Any) -> str:
+    """Returns a typed cell as a CSV file would have it, so that the formats cannot disagree."""
+    if not isinstance(cell, float):
+        return "" if cell is None else str(cell)
+    text = repr(cell).removesuffix(".0")
+    # A fourth decimal keeps 1.234 from being read as 1234 beside text with decimal commas.
+    return text + "0" * (text[-4:-3] == "." and "e" not in text)
 
 
 def is_number(text: str) -> bool:
@@ -41,40 +50,46 @@ def is_number(text: str) -> bool:
 
 
 def decimal_mark(
-    cells: Iterable[str], usual: str | None, place: Callable[[str], str]
-) -> str | None:
-    """Returns the style that the cells show, or None if they read alike in both.
+    cells: Iterable[str], separator: str | None, place: Callable[[str], str], advice: str
+) -> str:
+    """Returns the style that a table's cells show. Refuses to guess what 1,234 means.
 
     Args:
-        usual: The style to take for 1.234 when no other number settles it, if any.
+        separator: The table's. Only beside semicolons is 1.234 in doubt too.
         place: Says where a cell is.
+        advice: How the user can settle a doubt.
     """
-    doubtful = None
+    doubtful = ""
     for cell in cells:
         if "." in cell or "," in cell:
             fits = [mark for mark in _MARKS if parse(cell, mark) is not None]
             if len(fits) == 1:
                 return fits[0]
-            if fits and (doubtful is None or "," in cell):
+            if fits and (not doubtful or "," in cell):
                 doubtful = cell
-    if doubtful is None:
-        return None
-    if usual and _MARKS[usual] in doubtful:
-        return usual
+    if not doubtful or (separator != ";" and "." in doubtful):
+        return "point"
     raise UserError(
         f"{place(doubtful)}: {doubtful.strip()!r} could be {parse(doubtful, 'point'):g} or "
-        f"{parse(doubtful, 'comma'):g}. Give --decimal_mark=point or --decimal_mark=comma."
+        f"{parse(doubtful, 'comma'):g}. {advice}"
     )
 
 
+def is_missing(text: str) -> bool:
+    """Whether a cell is empty, or says that its value is unknown."""
+    return cleaned(text).lower() in ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
+
+
 def refusal(place: str, cell: Any, mark: str = "point") -> UserError:
-    """Returns the error for a cell that is not a number."""
-    text = "" if cell is None else str(cell).strip()
-    if text.lower() in ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-"):
+    """Returns the error for a feature that is not a number."""
+    text = "" if cell is None else cleaned(str(cell))
+    if is_missing(text):
         return UserError(
             f"{place}: the value is missing (found {text!r}). Fill it in with a public constant, "
             "remove the example, or give the column to --ignore_columns."
         )
+    if parse(text, mark) is not None or text.lower().lstrip("+-") in ("inf", "infinity"):
+        return UserError(f"{place}: {text[:40]!r} is not finite in float32. Correct it.")
     if is_number(text):
         return UserError(
             f"{place}: {text!r} is not a number with a decimal {mark}. Write all numbers alike, "
@@ -82,11 +97,11 @@ def refusal(place: str, cell: Any, mark: str = "point") -> UserError:
         )
     return UserError(
         f"{place}: {text[:40]!r} is not a number. Correct it or encode it as numbers; or, if the "
-        "column is no feature, name it with --client_column or --ignore_columns."
+        "column is not a feature, name it with --client_column or --ignore_columns."
     )
 
 
-def stacked(cells: Any, place: Place, *, single: bool = False) -> np.ndarray:
+def stacked(cells: Any, place: Callable[[int], str], *, single: bool = False) -> np.ndarray:
     """Returns cells that are equally shaped arrays, or `single` numbers, as one array."""
     with contextlib.suppress(ValueError):
         array = np.asarray(cells)

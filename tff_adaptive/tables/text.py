@@ -1,0 +1,96 @@
+"""A file's bytes as text, and as JSON."""
+
+import io
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import charset_normalizer
+
+from tff_adaptive import limits
+from tff_adaptive.errors import UserError
+from tff_adaptive.problems import warn
+
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252", "latin_1"]
+
+
+def _decode(data: bytes) -> charset_normalizer.CharsetMatch:
+    """Returns the encoding and text of `data`."""
+    # Tables are not prose: judged by how natural all of their text looks, valid UTF-8 can lose
+    # to Windows-1252. So an encoding must decode everything, but only the start is judged.
+    match = charset_normalizer.from_bytes(
+        data, 1, 16, threshold=100, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    assert match is not None, "Latin-1 decodes any bytes."
+    return match
+
+
+def open_text(path: Path, source: str) -> IO[str]:
+    """Returns the text at `path`, which messages call `source`. Every line ends in `\\n`."""
+    # The bytes, the text and the cells are in memory together.
+    limits.check_memory(source, 3 * path.stat().st_size)
+    data = path.read_bytes()
+    encoding = _decode(data).encoding
+    if not encoding.startswith(("utf", "ascii")):
+        warn(f"{source} was read as Western European text. If it is not, save it as UTF-8.")
+    return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig" if encoding == "utf_8" else encoding)
+
+
+def beginning(path: Path) -> str:
+    """Returns a file's first characters, well enough to tell its format."""
+    with path.open("rb") as file:
+        return str(_decode(file.read(4096))).lstrip("\ufeff\xef\xbb\xbf")
+
+
+def is_json(text: str) -> bool:
+    """Whether text that begins so is meant as JSON. A table may have a title such as [draft]."""
+    text = re.sub(r"\A(?:(?://|/\*|#|```).*\s*)+", "", text.lstrip())
+    return re.match(r"\{|\[\s*([\[\]{\"\d-]|$)", text) is not None
+
+
+def json_values(path: Path, source: str) -> Iterator[tuple[str, Any]]:
+    """Yields the one value in a JSON file, or that of each line of JSON Lines, with its place."""
+    text, start, number = open_text(path, source), "", 0
+    while not start.strip() and (line := text.readline()):
+        start, number = start + line, number + 1
+    line = start.strip()
+    if line.startswith("{") and line.endswith("}") and line.count("{") == line.count("}"):
+        while line:
+            if line.strip():
+                yield f"{source}, line {number}", _parse(line.rstrip(), source, number)
+            line, number = text.readline(), number + 1
+    else:
+        yield source, _parse(start + text.read(), source, 1)
+
+
+def _parse(text: str, source: str, line: int) -> Any:
+    def as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        members = dict(pairs)
+        if len(members) < len(pairs):
+            keys = sorted(key for key, _ in pairs)
+            twice = next(key for key, after in itertools.pairwise(keys) if key == after)
+            raise UserError(
+                f"{source} has the key {twice!r} twice in one object, so one value would be lost. "
+                "Merge or rename them."
+            )
+        return members
+
+    if len(text) > 1 << 20:  # Parsed numbers take several times the room of their text.
+        limits.check_memory(source, 4 * len(text))
+    try:
+        return json.loads(text, object_pairs_hook=as_dict)
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{source}, line {line + error.lineno - 1}, column {error.colno} is not valid JSON "
+            f"({error.msg}, at {text[error.pos : error.pos + 20]!r}). Correct it, or save the "
+            "file again if it was cut short."
+        ) from None
+    except UserError:
+        raise
+    except (RecursionError, ValueError):
+        raise UserError(
+            f"{source} is nested too deeply or has a huge number. Check that it holds data."
+        ) from None

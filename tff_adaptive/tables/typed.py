@@ -1,0 +1,54 @@
+"""Gives a text table's columns their types: numbers, or codes of distinct cells."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tff_adaptive.tables import numerals
+from tff_adaptive.tables.grid import TextTable
+
+_BLOCK_ROWS = 1 << 12
+
+
+def decimal_mark(table: TextTable, columns: Sequence[int], advice: str) -> str:
+    """Returns the style in which these columns write numbers: point or comma."""
+
+    def marked_cells() -> Iterator[str]:
+        for column in (table.columns[i] for i in columns):
+            # Searching the raw text is far quicker than searching each cell.
+            if any(re.search(b"[.,]", chunk.buffers()[2] or b"") for chunk in column.chunks):
+                for start in range(0, len(column), _BLOCK_ROWS):
+                    yield from column.slice(start, _BLOCK_ROWS).unique().to_pylist()
+
+    def place(cell: str) -> str:
+        row, i = next((r, i) for i in columns if (r := table.columns[i].index(cell).as_py()) >= 0)
+        return f"{table.place(row)}, column {table.names[i]!r}"
+
+    if table.separator != ";" and not any(
+        re.search(b",", chunk.buffers()[2] or b"")
+        for i in columns
+        for chunk in table.columns[i].chunks
+    ):
+        return "point"
+    return numerals.decimal_mark(marked_cells(), table.separator, place, advice)
+
+
+def numbers(column: pa.ChunkedArray, mark: str) -> np.ndarray:
+    """Returns a column as float64, with NaN for each cell that is not a number."""
+    with contextlib.suppress(pa.ArrowInvalid):
+        if mark == "point":
+            return pc.cast(column, pa.float64()).to_numpy()
+        if not pc.any(pc.match_substring(column, ".")).as_py():
+            return pc.cast(pc.replace_substring(column, ",", "."), pa.float64()).to_numpy()
+    cells, codes = coded(column)
+    return np.array([numerals.parse(cell, mark) for cell in cells], float)[codes]
+
+
+def coded(column: pa.ChunkedArray) -> tuple[list[str], np.ndarray]:
+    """Returns a column's distinct cells, and the position of each row's cell among them."""
+    encoded = column.dictionary_encode().combine_chunks()
+    return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
