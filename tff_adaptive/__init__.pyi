@@ -4,10 +4,12 @@ from .aggregation.compression import CompressedSumFactory as CompressedSumFactor
 from .aggregation.private import build_private_aggregator as build_private_aggregator
 from .aggregation.secure_sum import SecureFixedPointSumFactory as SecureFixedPointSumFactory
 from .datasets.population import Population as Population
-from .learning.algorithms import build_fadabound as build_fadabound
-from .learning.algorithms import build_fadam as build_fadam
-from .learning.algorithms import build_fedavg as build_fedavg
+from .learning.algorithm import Algorithm as Algorithm
+from .learning.builders import build_fadabound as build_fadabound
+from .learning.builders import build_fadam as build_fadam
+from .learning.builders import build_fedavg as build_fedavg
 from .learning.client_work import build_client_work as build_client_work
+from .learning.composer import build_learning_process as build_learning_process
 from .optimizers.keras_adabound import AdaBound as AdaBound
 from .optimizers.tff_adabound import build_adabound as build_adabound
 from .participation.fleet import build_fleet as build_fleet

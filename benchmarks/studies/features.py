@@ -17,7 +17,7 @@ from tff_adaptive.datasets.export import write_npz
 from tff_adaptive.datasets.load import load_population
 from tff_adaptive.datasets.population import model_input
 from tff_adaptive.datasets.settings import DataSettings
-from tff_adaptive.learning import front_end
+from tff_adaptive.learning import frozen_features
 from tff_adaptive.models.architectures import fixed_cnn
 
 BATCH = 128
@@ -35,7 +35,7 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     given = parser.parse_args()
     population = load_population(DataSettings(data=given.data, validation_fraction=0.05))
-    parts = front_end.split(fixed_cnn(population.input_shape, population.num_classes))
+    parts = frozen_features.split(fixed_cnn(population.input_shape, population.num_classes))
     assert parts is not None
     features = tf.function(parts[0], reduce_retracing=True)
 

@@ -4,6 +4,7 @@ Noise shared by two tensors and a divisor that follows the cohort hardly move a 
 are planted and caught in tests/aggregation/test_private.py.
 """
 
+import functools
 import json
 import tempfile
 
@@ -14,7 +15,7 @@ from PIL import Image
 
 from tff_adaptive.aggregation import private
 from tff_adaptive.audit.api import audit
-from tff_adaptive.audit.canaries import flat
+from tff_adaptive.audit.canaries import flat, instrumented
 from tff_adaptive.audit.run import observe
 from tff_adaptive.cli import audit as cli
 from tff_adaptive.datasets.population import Population
@@ -140,7 +141,10 @@ def test_without_canaries_the_audit_sees_the_model_that_training_exports(
 ):
     flags = {**RUN, "rounds": 3, "epsilon": 4}
     trained = train(data=population, model=linear, output_dir=tmp_path, verbose=False, **flags)
-    ready = setup.set_up(Config.from_flags(flags), population, setup.Code(linear), None)
+    config = Config.from_flags(flags)
+    same_keys = setup.set_up(config, population, setup.Code(linear), None).record
+    code = setup.Code(linear, instrument=functools.partial(instrumented, config, population))
+    ready = setup.set_up(config, population, code, same_keys)
     with tempfile.TemporaryFile() as store:
         seen = observe(ready, 0, store, Console(False))
     np.testing.assert_allclose(-seen.final_change, flat(trained.model.get_weights()), atol=1e-6)
@@ -163,7 +167,7 @@ def test_the_command_passes_on_its_flags_and_the_verdict(monkeypatch, failed, st
     monkeypatch.setattr("sys.argv", ["audit", "--canaries=9", "--epsilon=2"])
     monkeypatch.setattr(
         "tff_adaptive.audit.api.audit",
-        lambda **flags: given.update(flags) or {"failed_checks": failed},
+        lambda typed, **flags: given.update(flags) or {"failed_checks": failed},
     )
     with pytest.raises(SystemExit) as exit:
         cli.main()

@@ -4,9 +4,9 @@ from fontTools.fontBuilder import FontBuilder
 from fontTools.pens.ttGlyphPen import TTGlyphPen
 from matplotlib import font_manager, image
 
-from tff_adaptive.evaluation.confusion_plot import save_confusion_plot
 from tff_adaptive.sweep.charts import Chart, Line
 from tff_adaptive.sweep.plots import save_plots
+from tff_adaptive.tasks.confusion_plot import save_confusion_plot
 
 
 def write_font(path):

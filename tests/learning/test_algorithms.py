@@ -6,8 +6,6 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import tff_adaptive
-from tff_adaptive.learning import recipes
-from tff_adaptive.learning.settings import ServerSettings
 
 pytestmark = pytest.mark.usefixtures("local_context")
 SPEC = collections.OrderedDict(x=tf.TensorSpec([None, 2]), y=tf.TensorSpec([None, 1]))
@@ -135,29 +133,3 @@ def test_a_plan_clips_and_divides_by_a_constant():
 def test_an_optimizer_instance_is_refused_with_advice():
     with pytest.raises(TypeError, match="lambda"):
         tff_adaptive.build_fedavg(model_fn, tf.keras.optimizers.Adam())
-
-
-def server_steps(count, **settings):
-    optimizer = recipes.server_optimizer(ServerSettings(**settings), rounds=count)
-    weight, state, path = tf.zeros(1), optimizer.initialize(tf.TensorSpec([1])), [0.0]
-    for _ in range(count):
-        state, weight = optimizer.next(state, weight, -tf.ones(1))
-        path.append(float(weight[0]))
-    return np.diff(path)
-
-
-@pytest.mark.parametrize(
-    ("name", "schedule", "expected"),
-    [
-        ("sgd", "constant", [1, 1, 1]),
-        ("sgd", "cosine", [1, 0.75, 0.25]),
-        ("momentum", "constant", [1, 1.8, 2.44]),
-        ("adam", "cosine", [1, 0.75, 0.25]),
-        ("yogi", "constant", [1, 1, 1]),
-        ("adagrad", "constant", [1, 2**-0.5, 3**-0.5]),
-        ("adabound", "cosine", [1, 0.75, 0.25]),
-    ],
-)
-def test_server_steps_under_a_constant_update(name, schedule, expected):
-    found = server_steps(3, server_optimizer=name, server_schedule=schedule, server_learning_rate=1)
-    np.testing.assert_allclose(found, expected, rtol=0.02)

@@ -5,13 +5,16 @@ import pytest
 import tensorflow as tf
 
 from tff_adaptive.learning.traced import Trace, _byte_dropout
+from tff_adaptive.tasks.classification import Classification
+from tff_adaptive.tasks.wiring import WiredModel
 
 layers = tf.keras.layers
 
 
 def trace_of(*stack):
     model = tf.keras.Sequential(stack)
-    return Trace(model, model.input_shape[1:], lambda y, logits: logits)
+    wired = WiredModel(model, Classification(()), model.input_shape[1:], tf.identity, tf.identity)
+    return Trace(wired, lambda y, outputs: tf.reduce_mean(outputs))
 
 
 @pytest.mark.parametrize("rate", [0.25, 0.5, 0.3])

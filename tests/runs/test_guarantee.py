@@ -12,6 +12,7 @@ from tff_adaptive.models.origin import read_origin
 from tff_adaptive.runs import outputs, setup
 from tff_adaptive.runs.config import Config
 from tff_adaptive.runs.trainer import Trainer
+from tff_adaptive.user_code import FROM_PYTHON
 
 layers = tf.keras.layers
 X = np.random.default_rng(0).normal(size=(1200, 4)).astype(np.float32)
@@ -29,12 +30,8 @@ def people(x=X, names=NAMES, **settings):
 
 
 def prepared(population, model=linear, record=None, **flags):
-    return setup.set_up(Config.from_flags(RUN | flags), population, setup.Code(model), record)
-
-
-def trainer_of(ready):
-    parts = ready.config, ready.population.train, ready.trace, ready.schedule
-    return Trainer(*parts, ready.secret, ready.record.scope)
+    config = Config.from_flags(RUN | {"data": FROM_PYTHON} | flags)
+    return setup.set_up(config, population, setup.Code(model), record)
 
 
 def exported(ready, path):
@@ -67,10 +64,10 @@ def test_a_client_changes_no_update_but_its_own(local_context):
 
     flags = {"clients_per_round": 200, "clipping": "fixed", "clip_norm": 0.01, "batch_size": 2}
     ready = prepared(people(), normalising, server_optimizer="sgd", **flags)
-    trainer, x = trainer_of(ready), ready.population.train.x
+    trainer, x = Trainer(ready), ready.population.train.x
 
     def weights():
-        return trainer.round(trainer.initial_state(), 1).state.global_model_weights
+        return trainer.round(trainer.start().state, 1).state.global_model_weights
 
     before = weights()
     x.flags.writeable = True
@@ -87,8 +84,8 @@ def test_a_round_asks_as_planned_with_new_keys_and_an_abandoned_one_is_noise(
     flags = {"devices": "simulated", "clients_per_round": 150, "quorum": 100}
     ready = prepared(people(), secure_aggregation=True, noise_at="distributed", **flags)
     assert ready.schedule.plan.sensitivity == 2
-    trainer, calls = trainer_of(ready), []
-    start, run = trainer.initial_state(), trainer.process.next
+    trainer, calls = Trainer(ready), []
+    start, run = trainer.start().state, trainer.process.next
 
     class Watched:
         def next(self, state, cohort):
@@ -97,7 +94,7 @@ def test_a_round_asks_as_planned_with_new_keys_and_an_abandoned_one_is_noise(
 
     trainer.process = Watched()
     asked = [len(trainer.round(start, number).outcome.asked) for number in (1, 2)]
-    assert [{ticket.asked for ticket in tickets} for _, tickets in calls] == [{n} for n in asked]
+    assert [{ticket.sampled for ticket in tickets} for _, tickets in calls] == [{n} for n in asked]
     keys = [state[name] for state, _ in calls for name in ("noise_key", "public_key")]
     for _, tickets in calls:
         keys += [k for t in tickets for k in (t.shuffle_key, t.model_key, t.aggregation_key)]
@@ -105,7 +102,7 @@ def test_a_round_asks_as_planned_with_new_keys_and_an_abandoned_one_is_noise(
 
     monkeypatch.setattr(PrivacyPlan, "minimum_survivors", property(lambda plan: 101))
     abandoned = trainer.round(start, 3)
-    assert abandoned.figures["abandoned"] and [t for _, t in calls[2:]] == [[]]
+    assert abandoned.metrics.abandoned and [t for _, t in calls[2:]] == [[]]
     assert np.all(
         abandoned.state.global_model_weights.trainable[0] != start.global_model_weights.trainable[0]
     )
@@ -180,7 +177,7 @@ def test_evaluation_leaves_no_statistics_in_the_exported_model(tmp_path):
         return tf.keras.Model(inputs, layers.Dense(num_classes)(normalised))
 
     result = train(**RUN, data=people(), model=always_training, output_dir=tmp_path, verbose=False)
-    built = prepared(people(), always_training).start.model
+    built = prepared(people(), always_training).model
     for model in (result.model, tf.keras.models.load_model(tmp_path / "model.keras")):
         np.testing.assert_array_equal(model.non_trainable_weights, built.non_trainable_weights)
 

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 import tff_adaptive
 from tff_adaptive.models import loading
+from tff_adaptive.tasks.classification import Classification
 
 layers = tf.keras.layers
 FLAGS = dict(noise_multiplier=0, clients_per_round=10, seed=0, verbose=False)
@@ -57,5 +58,6 @@ def dense(shape, classes):
     ],
 )
 def test_a_model_for_version_1s_shape_still_takes_the_data(builder, shape, before):
-    model, x = loading.build(builder, "mine", shape, 2), np.float32(np.random.rand(4, *shape))
+    model = loading.build(builder, "mine", Classification(("a", "b")), shape, ()).keras
+    x = np.random.default_rng(0).random((4, *shape), np.float32)
     np.testing.assert_allclose(model(x), model.layers[-1](before(x)), rtol=1e-6)

@@ -19,7 +19,7 @@ def test_a_warm_start_on_the_same_clients_composes_epsilon(finished, small, tmp_
     assert same.summary["test_accuracy"] == finished.summary["test_accuracy"]
     assert finished.output_dir.name in (tmp_path / "same" / "privacy.md").read_text()
 
-    strangers = write_table(tmp_path / "others.npz", classes=4, prefix="other")
+    strangers = write_table(tmp_path / "others.npz", classes=4, seed=1, prefix="other")
     other = train(**flags, data=strangers, output_dir=tmp_path / "other")
     assert other.summary["epsilon"] == plan.epsilon_after(3)
     body, _, head, _ = other.model.get_weights()
@@ -90,7 +90,6 @@ def test_a_subclassed_model_trains_and_resumes(small, tmp_path):
         (lambda shape, classes: 3, "not a Keras model"),
         (lambda shape, classes: 1 / 0, r"ZeroDivisionError.*test_own_models.py, line"),
         (lambda shape, classes: tf.keras.Sequential([layers.Dense(9)]), "needs 3 logits"),
-        (lambda shape, classes: tf.keras.Sequential([layers.Dense(3, "softmax")]), "softmax"),
     ],
 )
 def test_an_unfit_model_is_explained_and_leaves_the_folder_free(small, tmp_path, model, message):

@@ -1,7 +1,9 @@
 """A whole audit in one call."""
 
 import contextlib
+import functools
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ from tff_adaptive.audit.settings import AuditSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.files import write_text
 from tff_adaptive.keys import derive_key, generator
-from tff_adaptive.runs import folder
+from tff_adaptive.runs import folder, typed_flags
 from tff_adaptive.runs.api import population_of, remove_if_empty, without_objects
 from tff_adaptive.runs.config import Config
 from tff_adaptive.runs.console import Console
@@ -17,15 +19,25 @@ from tff_adaptive.runs.console import Console
 FIGURES, WORDS, PLOT = "audit.json", "audit.md", "audit.png"
 # Comparing every round with every other takes the cube of their number.
 _MOST_ROUNDS = 5000
+_NOT_USED = dict.fromkeys(
+    ("eval_every", "eval_examples", "checkpoint_seconds", "metrics"),
+    "in an audit, which neither evaluates nor saves its model",
+)
 
 
-def audit(*, canaries: int | None = None, verbose: bool = True, **flags: Any) -> dict[str, Any]:
+def audit(
+    *,
+    canaries: int | None = None,
+    verbose: bool = True,
+    typed: Mapping[str, Any] | None = None,
+    **flags: Any,
+) -> dict[str, Any]:
     """Runs what `bin/audit.py` runs, and returns the content of `audit.json`.
 
-    `flags` are those of `train`.
+    `flags` are those of `train`. `typed` are those to warn about if they have no effect.
     """
     settings = AuditSettings(canaries)
-    given, population, builder = without_objects(flags)
+    given, population, objects = without_objects(flags)
     if given.get("resume"):
         raise UserError("An audit cannot be resumed. Leave out --resume.")
     config = Config.from_flags(given)
@@ -39,22 +51,22 @@ def audit(*, canaries: int | None = None, verbose: bool = True, **flags: Any) ->
 
         # TensorFlow takes seconds to load, so every mistake that can be is caught above.
         from tff_adaptive.audit import plot, report
-        from tff_adaptive.audit.canaries import with_canaries
+        from tff_adaptive.audit.canaries import instrumented, with_canaries
         from tff_adaptive.audit.figures import examine
         from tff_adaptive.audit.run import observe
         from tff_adaptive.runs import setup
-        from tff_adaptive.runs.planning import mask_bounds
-        from tff_adaptive.runtime.choice import running_on
         from tff_adaptive.runtime.graphs import allow_single_threaded_kernels
 
         allow_single_threaded_kernels()
-        ready = setup.set_up(config, with_canaries(population, canaries), setup.Code(builder), None)
+        code = setup.Code(**objects, instrument=functools.partial(instrumented, config, population))
+        ready = setup.set_up(config, with_canaries(population, canaries), code, None)
+        for line in typed_flags.check(ready, flags if typed is None else typed, _NOT_USED):
+            console.say(line)
         plan = ready.schedule.plan
         _check_rounds(plan.rounds)
         console.say(report.introduction(plan, canaries))
         store = stack.enter_context(tempfile.TemporaryFile(dir=path))
-        with running_on(config.runtime, mask_bounds(plan), console.say):
-            seen = observe(ready, canaries, store, console)
+        seen = observe(ready, canaries, store, console)
         rng = generator(derive_key(ready.secret, ready.record.scope, "absent canaries"))
         figures, every_round, final_model = examine(plan, seen, rng)
 

@@ -2,21 +2,19 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_adaptive.aggregation.vectors import Flattener
-from tff_adaptive.datasets.population import Clients, Population
-from tff_adaptive.learning.traced import Trace
-from tff_adaptive.participation.fleet import Outcome
+from tff_adaptive.datasets.population import Population
+from tff_adaptive.learning.algorithm import Algorithm
+from tff_adaptive.learning.feeds import ArrayFeed
 from tff_adaptive.privacy.audit_cosines import direction
 from tff_adaptive.runs.config import Config
-from tff_adaptive.runs.setup import Setup
-from tff_adaptive.runs.trainer import Round, Ticket, Trainer
+from tff_adaptive.runs.trainer import ClientInputs, ClientKeys
 
 OrderedDict = collections.OrderedDict
 # A canary's update is this many clip norms long, so that a clip that fails shows.
@@ -39,69 +37,21 @@ def with_canaries(population: Population, count: int) -> Population:
     return dataclasses.replace(population, train=train)
 
 
-class _CanaryTicket(NamedTuple):
-    """`key` gives a canary's direction, and is None for a real client."""
-
-    ordinary: Ticket
-    key: np.ndarray | None
-    length: float
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _CanaryInputs:
-    ordinary: Callable[[Ticket], Any]
-    dimension: int
-
-    def __call__(self, ticket: _CanaryTicket) -> Any:
-        canary = np.zeros(0, np.float32)
-        if ticket.key is not None:
-            canary = direction(ticket.key, self.dimension) * np.float32(ticket.length)
-        ordinary = self.ordinary(ticket.ordinary)
-        return OrderedDict(ordinary=ordinary, ticket=ordinary["ticket"], canary=canary)
+def instrumented(
+    config: Config, real: Population, algorithm: Algorithm, feed: ArrayFeed
+) -> tuple[Algorithm, ArrayFeed]:
+    """Lets canaries send their updates, and has the server keep each round's noised mean."""
+    weighted = isinstance(algorithm.aggregator, tff.aggregators.WeightedAggregationFactory)
+    weight = float(np.median(real.train.sizes)) if weighted else 1.0
+    return (
+        dataclasses.replace(algorithm, server_optimizer=_Recording(algorithm.server_optimizer)),
+        _CanaryFeed(**vars(feed), weight=weight, usual_clip_norm=config.privacy.clip_norm),
+    )
 
 
-class CanaryTrainer(Trainer):
-    """Trains a population from `with_canaries`. A round's figures gain `release`, its noised mean.
-
-    That mean is what the guarantee is proved for, and all that the server's step is given.
-    """
-
-    def __init__(self, ready: Setup, canaries: int) -> None:
-        clients, model = ready.population.train, ready.trace.model
-        self.first_canary = len(clients) - canaries
-        self.dimension = sum(weight.shape.num_elements() for weight in model.trainable_weights)
-        self._clip_norm = ready.schedule.plan.clip_norm
-        super().__init__(
-            ready.config, clients, ready.trace, ready.schedule, ready.secret, ready.record.scope
-        )
-        self.canary_keys = [self._key("canary", number) for number in range(canaries)]
-        self._inputs = _CanaryInputs(self._inputs, self.dimension)  # type: ignore[assignment]
-
-    def round(self, state: Any, number: int) -> Round:
-        if not self._weighted:
-            self._clip_norm = float(state.aggregator["clip_norm"])
-        return super().round(state, number)
-
-    def _ticket(self, number: int, client: int, asked: int) -> Any:
-        key = self.canary_keys[client - self.first_canary] if client >= self.first_canary else None
-        ordinary = super()._ticket(number, client, asked)
-        return _CanaryTicket(ordinary, key, OVERSIZE * self._clip_norm)
-
-    def _client_work(
-        self, config: Config, clients: Clients, trace: Trace
-    ) -> tff.templates.MeasuredProcess:
-        weight = np.median(clients.sizes[: self.first_canary]) if self._weighted else 1
-        return _sending_canaries(super()._client_work(config, clients, trace), float(weight))
-
-    def _aggregator(
-        self, config: Config, update_type: tff.Type
-    ) -> tff.templates.AggregationProcess:
-        return _showing_its_result(super()._aggregator(config, update_type))
-
-    def _figures(self, metrics: Any, outcome: Outcome, abandoned: bool) -> dict[str, Any]:
-        ordinary, mean = metrics["aggregator"]
-        figures = super()._figures({**metrics, "aggregator": ordinary}, outcome, abandoned)
-        return figures | {"release": flat(mean)}
+def release_in(state: Any) -> np.ndarray:
+    """Returns the last round's noised mean: all that the server's step was given."""
+    return flat(state.finalizer["release"])
 
 
 def flat(tensors: Any) -> np.ndarray:
@@ -109,41 +59,56 @@ def flat(tensors: Any) -> np.ndarray:
     return np.concatenate([np.ravel(tensor) for tensor in tensors]).astype(np.float32)
 
 
-def _sending_canaries(
-    work: tff.templates.MeasuredProcess, weight: float
-) -> tff.templates.MeasuredProcess:
-    """Wraps client work so that an input's `canary`, unless it is empty, replaces the update."""
-    state_type, weights_type, ordinary_type = work.next.type_signature.parameter
-    canary_type = tff.TensorType(np.float32, [None])
-    input_type = OrderedDict(
-        ordinary=ordinary_type.member, ticket=ordinary_type.member.ticket, canary=canary_type
-    )
-    flattener = Flattener(weights_type.member.trainable)
+@dataclasses.dataclass(frozen=True, eq=False)
+class CanaryInputs:
+    """Adds to each client's input a canary's direction, which is empty for a real client."""
 
-    @tff.tensorflow.computation
-    def swap(result: Any, canary: tf.Tensor) -> Any:
-        is_canary = tf.size(canary) > 0
-        update = tf.cond(is_canary, lambda: canary, lambda: flattener.flatten(result.update))
-        return tff.learning.templates.ClientResult(
-            flattener.restore(update), tf.where(is_canary, weight, result.update_weight)
-        )
+    ordinary: ClientInputs
+    canary_keys: Sequence[np.ndarray]
+    dimension: int
 
-    @tff.federated_computation(state_type, weights_type, tff.FederatedType(input_type, tff.CLIENTS))
-    def next_round(state: Any, weights: Any, inputs: Any) -> Any:
-        done = work.next(state, weights, inputs.ordinary)
-        result = tff.federated_map(swap, (done.result, inputs.canary))
-        return tff.templates.MeasuredProcessOutput(done.state, result, done.measurements)
-
-    return tff.templates.MeasuredProcess(work.initialize, next_round, next_is_multi_arg=True)
+    def __call__(self, keys: ClientKeys) -> Any:
+        number = keys.client - (len(self.ordinary.clients) - len(self.canary_keys))
+        canary = np.zeros(0, np.float32)
+        if number >= 0:
+            canary = direction(self.canary_keys[number], self.dimension)
+        return OrderedDict(self.ordinary(keys), canary=canary)
 
 
-def _showing_its_result(
-    aggregator: tff.templates.AggregationProcess,
-) -> tff.templates.AggregationProcess:
-    @tff.federated_computation(*aggregator.next.type_signature.parameter)
-    def next_round(state: Any, value: Any, third: Any) -> Any:
-        done = aggregator.next(state, value, third)
-        measurements = tff.federated_zip((done.measurements, done.result))
-        return tff.templates.MeasuredProcessOutput(done.state, done.result, measurements)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _CanaryFeed(ArrayFeed):
+    """`weight` is a canary's in the mean. `usual_clip_norm` sizes it where none is broadcast."""
 
-    return tff.templates.AggregationProcess(aggregator.initialize, next_round)
+    weight: float
+    usual_clip_norm: float
+
+    def input_fields(self, batch_spec: Any) -> OrderedDict[str, Any]:
+        canary = tff.TensorType(np.float32, [None])
+        return OrderedDict(super().input_fields(batch_spec), canary=canary)
+
+    def finish(self, client_input: Any, update: Any, weight: Any, clip_norm: Any) -> Any:
+        def as_canary() -> Any:
+            norm = tf.where(tf.math.is_finite(clip_norm), clip_norm, self.usual_clip_norm)
+            sizes = [part.shape.num_elements() for part in update]
+            parts = zip(
+                tf.split(OVERSIZE * norm * client_input["canary"], sizes), update, strict=True
+            )
+            shaped = [tf.cast(tf.reshape(part, like.shape), like.dtype) for part, like in parts]
+            return shaped, tf.constant(self.weight)
+
+        return tf.cond(tf.size(client_input["canary"]) > 0, as_canary, lambda: (update, weight))
+
+
+class _Recording(tff.learning.optimizers.Optimizer):
+    """A server optimizer whose state also holds its last gradient."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+
+    def initialize(self, specs: Any) -> Any:
+        zeros = tf.nest.map_structure(lambda spec: tf.zeros(spec.shape, spec.dtype), specs)
+        return OrderedDict(optimizer=self._optimizer.initialize(specs), release=zeros)
+
+    def next(self, state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
+        inner, weights = self._optimizer.next(state["optimizer"], weights, gradients)
+        return OrderedDict(optimizer=inner, release=gradients), weights

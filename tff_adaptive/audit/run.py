@@ -1,16 +1,18 @@
 """Trains with canaries, and keeps what an adversary would see."""
 
+import contextlib
 import dataclasses
-import time
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
-from tff_adaptive.audit.canaries import CanaryTrainer, flat
-from tff_adaptive.errors import UserError
+from tff_adaptive.audit.canaries import CanaryInputs, flat, release_in
+from tff_adaptive.keys import derive_key
 from tff_adaptive.privacy.plan import PrivacyPlan
 from tff_adaptive.runs.console import Console
+from tff_adaptive.runs.round_metrics import RoundMetrics
 from tff_adaptive.runs.setup import Setup
+from tff_adaptive.runs.trainer import ClientInputs, Trainer
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,53 +37,44 @@ class Observations:
 
 def observe(ready: Setup, canaries: int, store: IO[bytes], console: Console) -> Observations:
     """Runs every round. The releases go into `store`, as together they may not fit in memory."""
-    plan, server = ready.schedule.plan, ready.config.server
-    trainer = CanaryTrainer(ready, canaries)
-    state = trainer.initial_state()
-    initial = exported = flat(state.global_model_weights.trainable)
+    plan, clients = ready.schedule.plan, ready.population.train
+    first_canary = len(clients) - canaries
+    dimension = sum(weight.shape.num_elements() for weight in ready.model.trainable_weights)
+    keys = [derive_key(ready.secret, ready.record.scope, "canary", n) for n in range(canaries)]
+    trainer = Trainer(ready, CanaryInputs(ClientInputs(clients), keys, dimension))
     asked, reported, energy = 0, 0, 0.0
-    console.start(0, plan.rounds)
-    try:
-        for number in range(1, plan.rounds + 1):
-            began = time.perf_counter()
-            state, outcome, figures = trainer.round(state, number)
-            weights = flat(state.global_model_weights.trainable)
-            if not np.isfinite(weights).all():
-                raise UserError(
-                    f"Training diverged in round {number}: the weights are no longer finite. "
-                    "Lower --server_learning_rate, --client_learning_rate or --canaries."
-                )
-            share = (server.averaging_power + 1) / (server.averaging_power + number)
-            averaged = server.weight_averaging != "none"
-            exported = exported + share * (weights - exported) if averaged else weights
-
-            store.write(figures["release"].tobytes())
-            asked += int(np.count_nonzero(outcome.asked >= trainer.first_canary))
-            if not figures.get("abandoned"):
-                reported += int(np.count_nonzero(outcome.reported >= trainer.first_canary))
+    with trainer.running(console.say), contextlib.ExitStack() as stack:
+        progress = start = trainer.start()
+        console.start(0, plan.rounds)
+        stack.callback(console.stop)
+        while progress.round < plan.rounds:
+            (state, outcome, metrics, seconds), progress = trainer.advance(progress)
+            release = release_in(state)
+            store.write(release.tobytes())
+            asked += int(np.count_nonzero(outcome.asked >= first_canary))
+            if not metrics.abandoned:
+                reported += int(np.count_nonzero(outcome.reported >= first_canary))
             if plan.is_private:
-                energy += _energy(plan, figures)
-            line = {"round": number, "seconds": time.perf_counter() - began, "epsilon": None}
-            console.show(line | {"train_loss": figures["train_loss"]})
-    finally:
-        console.stop()
+                energy += _energy(plan, release.astype(np.float64), metrics)
+            line = {"round": progress.round, "seconds": seconds, "epsilon": None}
+            console.show(line | {"train_loss": metrics.train_loss})
     store.flush()
     return Observations(
-        keys=trainer.canary_keys,
-        releases=np.memmap(store, np.float32, "r", shape=(plan.rounds, trainer.dimension)),
-        final_change=initial - exported,
+        keys=keys,
+        releases=np.memmap(store, np.float32, "r", shape=(plan.rounds, dimension)),
+        final_change=flat(start.weights) - flat(progress.weights),
         asked=asked,
         reported=reported,
         noise_energy=energy if plan.is_private else None,
     )
 
 
-def _energy(plan: PrivacyPlan, figures: dict[str, Any]) -> float:
-    release, draws = figures["release"].astype(np.float64), 1
+def _energy(plan: PrivacyPlan, release: np.ndarray, metrics: RoundMetrics) -> float:
+    draws = 1
     if plan.noise_at == "client":
-        draws = 0 if figures.get("abandoned") else figures["clients"]
+        draws = 0 if metrics.abandoned else metrics.clients
     if not draws:  # No noise was due, and none is missing.
         return release.size
-    assert plan.divisor is not None
-    stddev = plan.update_noise_multiplier * float(figures["clip_norm"]) / plan.divisor
+    assert plan.divisor is not None and metrics.clip_norm is not None
+    stddev = plan.update_noise_multiplier * float(metrics.clip_norm) / plan.divisor
     return float(release @ release) / (draws * stddev**2)

@@ -2,7 +2,8 @@
 
 from tff_adaptive.audit.settings import AuditSettings
 from tff_adaptive.cli import command, startup
-from tff_adaptive.cli.train import parse_flags
+from tff_adaptive.cli.train import filed_and_typed
+from tff_adaptive.runs import config
 
 USAGE = """
 Checks the privacy guarantee by experiment: trains with canary clients, and then looks for them.
@@ -19,11 +20,11 @@ _CHECK_FAILED = 3
 
 
 def _audit(argv: list[str]) -> None:
-    given = parse_flags(argv, USAGE, more=[AuditSettings])
+    filed, typed = filed_and_typed(argv, USAGE, more=[AuditSettings])
     startup.prepare()
     from tff_adaptive.audit.api import audit
 
-    if audit(**given)["failed_checks"]:
+    if audit(**config.overlay(filed, typed), typed=typed)["failed_checks"]:
         raise SystemExit(_CHECK_FAILED)
 
 

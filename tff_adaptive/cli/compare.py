@@ -8,6 +8,7 @@ from typing import Any
 
 from tff_adaptive.cli import command, startup
 from tff_adaptive.errors import UserError
+from tff_adaptive.learning.settings import PLAIN
 from tff_adaptive.runs import config
 from tff_adaptive.runs.console import Console
 from tff_adaptive.settings import Settings, declarations, setting
@@ -68,7 +69,7 @@ def _describe(own: SweepSettings, shared: dict[str, Any], console: Console) -> D
     else:
         description = Description()
         if not {"algorithm", "preset"} & set(shared) and list not in map(type, shared.values()):
-            shared = {"algorithm": list(values.FLAGS["algorithm"].choices or ()), **shared}
+            shared = {"algorithm": list(PLAIN), **shared}
     inner = [*description.conditions.values(), *(g for gs in description.arms.values() for g in gs)]
     for name in shared:
         if any(name not in config.overlay({name: object()}, one) or name in one for one in inner):

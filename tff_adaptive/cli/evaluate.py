@@ -1,6 +1,7 @@
 """The evaluation command."""
 
 import dataclasses
+import shlex
 from pathlib import Path
 
 from tff_adaptive.cli import command, startup
@@ -51,6 +52,7 @@ def _evaluate(argv: list[str]) -> None:
         if not (path / name).is_file():
             raise UserError(f"--run_dir={path} holds no {name}. Give the folder of a run.")
     stored = with_earlier_defaults(parse_flags([f"--flagfile={path / folder.FLAGS}"]))
+    _check_finished(path, stored.get("rounds"))
     own_data = "data" not in given
     if not own_data:
         stored = {name: stored[name] for name in _INHERITED if name in stored}
@@ -64,12 +66,23 @@ def _evaluate(argv: list[str]) -> None:
     if own_data and summary.get("data_sha256", population.sha256) != population.sha256:
         print("Warning: this data, or its split, is not the one that the run was trained with.")
 
-    from tff_adaptive.runs.assessment import assess, describe
+    from tff_adaptive.runs.assessment import assess
 
     split = settings.split or ("test" if own_data or len(population.test) else "all")
     out = Path(settings.output_dir or path / "evaluation").expanduser()
-    print(describe(assess(path / folder.MODEL, settings.model, population, split, out)))
-    print(f"The report and the confusion matrix are in {out}")
+    print("\n".join(assess(path / folder.MODEL, settings.model, population, split, out)[1]))
+
+
+def _check_finished(path: Path, planned: int | None) -> None:
+    origin = read_origin(path / folder.MODEL)
+    if not origin or (path / folder.SUMMARY).exists():
+        return
+    done = origin["privacy_plans"][-1]["rounds"]
+    advice = f"Finish it with: train --resume --output_dir={shlex.quote(str(path))}"
+    if done == 0:
+        raise UserError(f"The run in {path} is unfinished, and its model is untrained. {advice}")
+    if not origin.get("finished", done == planned):
+        print(f"Warning: this run is unfinished, and its model is that of round {done}. {advice}")
 
 
 def main() -> None:

@@ -20,21 +20,29 @@ def parse_flags(
     argv: Sequence[str], usage: str = USAGE, more: Sequence[type[Settings]] = ()
 ) -> dict[str, Any]:
     """Returns the flags that were given. Those typed out win over those from a flag file."""
+    filed, typed = filed_and_typed(argv, usage, more)
+    return config.overlay(filed, typed)
+
+
+def filed_and_typed(
+    argv: Sequence[str], usage: str = USAGE, more: Sequence[type[Settings]] = ()
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the flags from flag files, and those on the command line itself."""
     groups = [*more, *config.GROUPS.values()]
-    everything, _ = command.parse(argv, usage, groups)
+    command.parse(argv, usage, groups)
     from_files = [i for i, word in enumerate(argv) if word.lstrip("-").startswith("flagfile")]
     from_files += [i + 1 for i in from_files if "=" not in argv[i]]
     typed, _ = command.parse([w for i, w in enumerate(argv) if i not in from_files], usage, groups)
     filed, _ = command.parse([w for i, w in enumerate(argv) if i in from_files], usage, groups)
-    return config.overlay(filed, typed) if filed else everything
+    return (config.with_version(filed) if filed else filed), typed
 
 
 def _train(argv: list[str]) -> None:
-    given = parse_flags(argv)
+    filed, typed = filed_and_typed(argv)
     startup.prepare()
-    from tff_adaptive.runs.api import train
+    from tff_adaptive.runs.api import population_of, train_with
 
-    train(**given)
+    train_with(population_of, config.overlay(filed, typed), typed=typed)
 
 
 def main() -> None:

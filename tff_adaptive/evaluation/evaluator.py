@@ -2,65 +2,74 @@
 
 import concurrent.futures
 import dataclasses
+import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 
-Loss = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+from tff_adaptive.datasets.population import Clients, model_input
+from tff_adaptive.tasks.objectives import Loss, Metric
+from tff_adaptive.tasks.task import ByExample, Task
+from tff_adaptive.tasks.wiring import WiredModel
+
 _BATCH = 128
-
-
-def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-    """The default loss."""
-    return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
 
 
 @dataclasses.dataclass(frozen=True)
 class Scores:
-    """Each example's predicted class, and pooled figures by name: loss, accuracy and any others."""
+    """Pooled metrics by name, and what the task keeps of each example's outputs."""
 
-    predictions: np.ndarray
-    figures: dict[str, float]
+    metrics: dict[str, float]
+    by_example: ByExample
 
 
 class Evaluator:
     """Runs a model with the weights it has at the time, a batch per core."""
 
-    def __init__(
-        self,
-        model: tf.keras.Model,
-        input_shape: tuple[int, ...],
-        loss: Loss = cross_entropy,
-        metrics: Sequence[tf.keras.metrics.Metric] = (),
-    ) -> None:
-        def run(x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            logits = tf.cast(model(x, training=False), tf.float32)
-            return logits, tf.reduce_mean(loss(y, logits))
+    def __init__(self, model: WiredModel, loss: Loss, metrics: Sequence[Metric] = ()) -> None:
+        def run(x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            outputs = model(x)
+            return outputs, loss(y, outputs), tf.shape(model.task.rows(y, outputs)[0])[0]
 
-        specs = tf.TensorSpec((None, *input_shape), tf.float32), tf.TensorSpec((None,), tf.int32)
-        self._run = tf.function(run, autograph=False).get_concrete_function(*specs)
-        self._metrics = metrics
+        self._run = tf.function(run, autograph=False).get_concrete_function(*model.batch_specs)
+        self._task, self._metrics = model.task, metrics
+        self._label_dtype = model.batch_specs[1].dtype
 
-    def __call__(
-        self, x: np.ndarray, y: np.ndarray, prepare: Callable[[np.ndarray], np.ndarray]
-    ) -> Scores:
-        """Scores at least one example. `prepare` turns stored rows into the model's input."""
+    def __call__(self, x: np.ndarray, y: np.ndarray) -> Scores:
+        """Scores at least one stored example."""
 
-        def run(rows: slice) -> tuple[tf.Tensor, tf.Tensor]:
-            return self._run(tf.constant(prepare(x[rows])), tf.constant(y[rows], tf.int32))
+        def run(start: int) -> tuple[float, int, ByExample, tuple[tf.Tensor, ...]]:
+            rows = slice(start, start + _BATCH)
+            labels = tf.constant(y[rows], self._label_dtype)
+            outputs, loss, count = self._run(tf.constant(model_input(x[rows])), labels)
+            found = self._task.summarize(y[rows], outputs.numpy())
+            return float(loss), int(count), found, (labels, outputs) if self._metrics else ()
 
         for metric in self._metrics:
-            metric.reset_state()
-        batches = [slice(start, start + _BATCH) for start in range(0, len(y), _BATCH)]
-        predictions, total_loss = np.empty(len(y), np.int32), 0.0
+            metric.keras.reset_state()
+        batches, total_loss, total_count = [], 0.0, 0
         with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            for rows, (logits, loss) in zip(batches, pool.map(run, batches), strict=True):
-                predictions[rows] = np.argmax(logits, -1)
-                total_loss += float(loss) * len(logits)
+            for loss, count, found, batch in pool.map(run, range(0, len(y), _BATCH)):
+                batches.append(found)
+                total_loss, total_count = total_loss + loss * count, total_count + count
                 for metric in self._metrics:
-                    metric.update_state(y[rows], logits)
-        figures = {metric.name: float(metric.result()) for metric in self._metrics}
-        figures |= {"loss": total_loss / len(y), "accuracy": float(np.mean(predictions == y))}
-        return Scores(predictions, figures)
+                    metric.update(*batch)
+        found = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+        metrics = {metric.keras.name: metric.result() for metric in self._metrics}
+        metrics |= {"loss": total_loss / max(total_count, 1)} | self._task.metrics(y, found)
+        return Scores(metrics, found)
+
+
+def spread_over_clients(task: Task, clients: Clients, scores: Scores) -> dict[str, float]:
+    """Describes the task's metric over clients. `worst_tenth` is the mean of the worst tenth."""
+    values = task.worst_first(task.by_client(scores.by_example, clients.offsets[:-1]))
+    return {
+        "mean": float(values.mean()),
+        "stddev": float(values.std()),
+        "worst": float(values[0]),
+        "worst_tenth": float(values[: math.ceil(len(values) / 10)].mean()),
+        "tenth_percentile": float(np.quantile(values, 0.1)),
+        "median": float(np.median(values)),
+    }

@@ -1,44 +1,63 @@
 """How a client's input becomes batches."""
 
+import abc
 import collections
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_adaptive.privacy.graph_keys import fresh_key
+
 Step = Callable[[Any, Any], Any]
-FrontEnd = Callable[[tf.Tensor], tf.Tensor] | None
-# Examples in one call of a front end: enough to hide the call's cost, few enough for the cache.
+Extractor = Callable[[tf.Tensor], tf.Tensor] | None
+# Examples in one call of a frozen feature extractor: enough to hide the call's cost, and few
+# enough for the processor's cache.
 _CHUNK = 128
 
 
-class Feed(Protocol):
-    """The type of a client's input, and the loop over its batches."""
+class Feed(abc.ABC):
+    """The type of a client's input, and the loop over its batches.
 
+    Attributes:
+      has_keys: Whether the input has a `ticket`, the client's keys for the private aggregator.
+    """
+
+    has_keys = False
+
+    @abc.abstractmethod
     def input_type(self, batch_spec: Any) -> tff.Type:
         """Returns the type of one client's input, for a model that takes `batch_spec`."""
 
-    def fold(self, client_input: Any, state: Any, step: Step, front_end: FrontEnd = None) -> Any:
-        """Returns `state` after `state = step(state, batch)` for every batch.
+    def prepare(self, client_input: Any, extractor: Extractor) -> Any:
+        """Returns what `fold` takes. Its batches may hold the extractor's `features`, not `x`."""
+        return client_input
 
-        A feed may apply `front_end` beforehand, and give its result as `features` in place of `x`.
-        """
+    @abc.abstractmethod
+    def fold(self, prepared: Any, state: Any, step: Step) -> Any:
+        """Returns `state` after `state = step(state, batch)` for every batch."""
+
+    def key(self, client_input: Any) -> tf.Tensor:
+        """Returns a key for the draws of an algorithm's own parts."""
+        return fresh_key()
+
+    def finish(self, client_input: Any, update: Any, weight: Any, clip_norm: Any) -> Any:
+        """Returns the update to send, and its weight. The audit's canaries replace them here."""
+        return update, weight
 
 
-class DatasetFeed:
+class DatasetFeed(Feed):
     """A `tf.data.Dataset` of batches, as TFF's own algorithms take."""
 
     def input_type(self, batch_spec: Any) -> tff.Type:
         return tff.SequenceType(tff.types.tensorflow_to_type(batch_spec))
 
-    def fold(
-        self, client_input: tf.data.Dataset, state: Any, step: Step, front_end: FrontEnd = None
-    ) -> Any:
+    def fold(self, prepared: tf.data.Dataset, state: Any, step: Step) -> Any:
         # An iterator, since `Dataset.reduce` runs each step several times more slowly.
-        iterator = iter(client_input)
+        iterator = iter(prepared)
 
         def next_batch() -> Any:
             # Skips empty batches: oneDNN's convolution and pooling gradients abort on one.
@@ -65,7 +84,7 @@ def _is_empty(batch: Any) -> tf.Tensor:
 
 
 @dataclasses.dataclass(frozen=True)
-class ArrayFeed:
+class ArrayFeed(Feed):
     """A client's examples as arrays, with the keys that make its work repeatable.
 
     Building and starting a dataset takes longer than a small model's whole training, so the
@@ -81,35 +100,46 @@ class ArrayFeed:
     batch_size: int
     epochs: int
 
+    has_keys = True
+
     def input_type(self, batch_spec: Any) -> tff.Type:
+        return tff.to_type(self.input_fields(batch_spec))
+
+    def input_fields(self, batch_spec: Any) -> collections.OrderedDict[str, Any]:
         key = tff.TensorType(np.int64, [2])
-        return tff.to_type(
-            collections.OrderedDict(
-                x=tff.TensorType(self.dtype, batch_spec["x"].shape.as_list()),
-                y=tff.TensorType(np.int32, [None]),
-                shuffle_key=key,
-                model_key=key,
-                ticket=collections.OrderedDict(key=key, asked=np.int32),
-            )
+        return collections.OrderedDict(
+            x=tff.TensorType(self.dtype, batch_spec["x"].shape.as_list()),
+            y=tff.types.tensorflow_to_type(batch_spec["y"]),
+            shuffle_key=key,
+            model_key=key,
+            ticket=collections.OrderedDict(key=key, asked=np.int32),
         )
 
-    def fold(self, client_input: Any, state: Any, step: Step, front_end: FrontEnd = None) -> Any:
-        x, y = client_input["x"], client_input["y"]
-        if front_end:
-            x = _in_chunks(lambda rows: front_end(_as_float(rows)), x)
-        count = tf.size(y)
+    def prepare(self, client_input: Any, extractor: Extractor) -> Any:
+        if extractor is None:
+            return client_input
+        features = _in_chunks(lambda rows: extractor(_as_float(rows)), client_input["x"])
+        return {**client_input, "features": features}
+
+    def key(self, client_input: Any) -> tf.Tensor:
+        return client_input["model_key"]
+
+    def fold(self, prepared: Any, state: Any, step: Step) -> Any:
+        name = "features" if "features" in prepared else "x"
+        x, y = prepared[name], prepared["y"]
+        count = tf.shape(y)[0]
         size = self.batch_size or tf.maximum(count, 1)
         batches = -(-count // size)
-        draws = tf.random.stateless_uniform([self.epochs, count], client_input["shuffle_key"])
+        draws = tf.random.stateless_uniform([self.epochs, count], prepared["shuffle_key"])
         orders = tf.argsort(draws, stable=True)
         keys = tf.random.stateless_uniform(
-            [self.epochs * batches, 2], client_input["model_key"], None, None, tf.int64
+            [self.epochs * batches, 2], prepared["model_key"], None, None, tf.int64
         )
 
         def body(number: tf.Tensor, state: Any) -> tuple[tf.Tensor, Any]:
             start = number % batches * size
             rows = orders[number // batches, start : start + size]
-            examples = {"features" if front_end else "x": _as_float(tf.gather(x, rows))}
+            examples = {name: _as_float(tf.gather(x, rows))}
             batch = collections.OrderedDict(examples, y=tf.gather(y, rows), key=keys[number])
             return number + 1, step(state, batch)
 

@@ -1,17 +1,32 @@
 """The settings of the clients' training and of the server's step."""
 
+import contextlib
 import dataclasses
+import os
+from collections.abc import Sequence
 from typing import Any
 
 from tff_adaptive.errors import UserError
-from tff_adaptive.settings import Need, Role, Settings, not_with, only_with, setting
+from tff_adaptive.settings import Need, Role, Settings, not_with, setting
+from tff_adaptive.user_code import FROM_PYTHON, names_a_function
 
-_CLIENT_RATES = {"fadabound": 0.001, "fadam": 0.001, "fedavg": 0.05}
+# The built-in algorithms, each with its client optimizer.
+BUILT_IN = {"fadabound": "adabound", "fadam": "adam", "fedavg": "sgd", "fedprox": "sgd"}
+# These are their optimizer and nothing more.
+PLAIN = ("fadabound", "fadam", "fedavg")
+_CLIENT_RATES = {"adabound": 0.001, "adam": 0.001, "sgd": 0.05}
 _SERVER_RATES = {"sgd": 1.0, "momentum": 0.6, "adagrad": 0.1}
 _ADAM_LIKE_SERVER_RATE = 0.01
 _SERVER_MOMENTA = {"sgd": 0.0, "momentum": 0.8, "adagrad": 0.0}
 _RATE: dict[str, Any] = {"at_least": 1e-12, "at_most": 1e12}
-_ADABOUND = only_with("algorithm", "fadabound")
+_ADABOUND = Need(
+    "algorithm",
+    "unless clients use AdaBound, as with --algorithm=fadabound",
+    lambda flags: _client_optimizer(flags["algorithm"], flags["client_optimizer"]) == "adabound",
+)
+_MORE_THAN_AN_OPTIMIZER = Need(
+    "algorithm", f"with --algorithm={' or '.join(PLAIN)}", lambda f: f["algorithm"] not in PLAIN
+)
 _A_CLOCK = Need(
     "bound_clock",
     "without AdaBound's global bound clock or simulated devices",
@@ -28,7 +43,23 @@ class ClientSettings(Settings):
 
     algorithm: str = setting(
         "fadabound",
-        "Clients train with AdaBound (fadabound), Adam (fadam) or SGD (fedavg).",
+        "Clients train with AdaBound (fadabound), Adam (fadam), SGD (fedavg), or SGD with a "
+        "proximal term (fedprox). Or file.py:function or module:function, which returns a "
+        "tff_adaptive.Algorithm.",
+        role=Role.FILE,
+    )
+    algorithm_args: tuple[str, ...] = setting(
+        (),
+        "NAME=VALUE keywords for the algorithm's function. fedprox takes mu, by default 0.01.",
+        needs=[_MORE_THAN_AN_OPTIMIZER],
+        since=2,
+    )
+    client_optimizer: str | None = setting(
+        None,
+        "The client optimizer of an algorithm that does not bring its own. By default sgd for "
+        "fedprox, and otherwise adabound.",
+        needs=[_MORE_THAN_AN_OPTIMIZER],
+        since=2,
         choices=tuple(_CLIENT_RATES),
     )
     client_epochs: int = setting(1, "Passes over a client's data.", at_least=1, at_most=10_000)
@@ -37,7 +68,7 @@ class ClientSettings(Settings):
     )
     client_learning_rate: float | None = setting(
         None,
-        f"By default {_CLIENT_RATES['fadabound']}, or {_CLIENT_RATES['fedavg']} for fedavg.",
+        f"By default {_CLIENT_RATES['adabound']}, or {_CLIENT_RATES['sgd']} for SGD.",
         **_RATE,
     )
     final_learning_rate: float = setting(
@@ -71,8 +102,52 @@ class ClientSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.algorithm not in (*BUILT_IN, FROM_PYTHON) and not names_a_function(self.algorithm):
+            raise UserError(
+                f"--algorithm={self.algorithm} must be one of {', '.join(BUILT_IN)}, or "
+                "file.py:function, or module:function."
+            )
+        # In one spelling and order, so that equal arguments hash alike.
+        arguments = sorted(self.keywords.items())
+        object.__setattr__(self, "algorithm_args", tuple(f"{k}={v}" for k, v in arguments))
         if self.client_learning_rate is None:
-            object.__setattr__(self, "client_learning_rate", _CLIENT_RATES[self.algorithm])
+            object.__setattr__(self, "client_learning_rate", _CLIENT_RATES[self.optimizer])
+
+    @property
+    def optimizer(self) -> str:
+        """The client optimizer that these settings choose."""
+        return _client_optimizer(self.algorithm, self.client_optimizer)
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """`--algorithm_args` by name."""
+        return keywords_of(self.algorithm_args)
+
+
+def keywords_of(arguments: Sequence[str]) -> dict[str, Any]:
+    """Reads NAME=VALUE pairs. Numbers, true and false become those, and the rest stays text."""
+    keywords: dict[str, Any] = {}
+    for argument in arguments:
+        name, equals, text = (part.strip() for part in argument.partition("="))
+        if not (equals and name.isidentifier()) or name in keywords:
+            raise UserError(
+                f"--algorithm_args has {argument!r}. Write NAME=VALUE pairs with commas between "
+                "them, each name once, as in mu=0.1."
+            )
+        keywords[name] = {"true": True, "false": False}.get(text.lower(), text)
+        for kind in (float, int):
+            with contextlib.suppress(ValueError):
+                keywords[name] = kind(text)
+    return keywords
+
+
+def short_name(algorithm: str) -> str:
+    """Returns a value of `--algorithm` without its folder."""
+    return os.path.basename(algorithm)
+
+
+def _client_optimizer(algorithm: str, chosen: str | None) -> str:
+    return chosen if chosen and algorithm not in PLAIN else BUILT_IN.get(algorithm, "adabound")
 
 
 @dataclasses.dataclass(frozen=True)

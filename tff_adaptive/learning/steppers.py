@@ -1,4 +1,4 @@
-"""One face for both kinds of client optimizer: Keras's and TFF's."""
+"""One interface to both kinds of client optimizer: Keras's and TFF's."""
 
 import collections
 from collections.abc import Callable, Sequence
@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_adaptive import keras_internals
 from tff_adaptive.optimizers import keras_adabound
 
 ClientOptimizer: TypeAlias = Callable[[], Any] | tff.learning.optimizers.Optimizer
@@ -31,7 +32,7 @@ class Stepper:
         return collections.OrderedDict()
 
 
-def build_stepper(optimizer: ClientOptimizer, variables: Sequence[tf.Variable]) -> Stepper:
+def build_stepper(optimizer: ClientOptimizer | None, variables: Sequence[tf.Variable]) -> Stepper:
     """Returns the stepper for a TFF optimizer, or for a function that makes a Keras one."""
     if isinstance(optimizer, tff.learning.optimizers.Optimizer):
         return _TffStepper(optimizer, variables)
@@ -58,10 +59,7 @@ def _unscheduled_start(create: Callable[..., tf.Variable], **arguments: Any) -> 
 class _KerasStepper(Stepper):
     def __init__(self, optimizer: Any, variables: Sequence[tf.Variable]) -> None:
         self._optimizer, self._variables = optimizer, variables
-        if isinstance(optimizer, tf.keras.optimizers.legacy.Optimizer):
-            optimizer._create_all_weights(variables)
-        else:
-            optimizer.build(variables)
+        keras_internals.build_optimizer(optimizer, variables)
 
     def start(self, clock_offset: tf.Tensor) -> tuple[()]:
         if isinstance(self._optimizer, keras_adabound.AdaBound):

@@ -7,6 +7,7 @@ is pointed at TFF's variables.
 
 import collections
 import contextlib
+import hashlib
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,8 +15,11 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_adaptive import graph_hash, keras_internals, tf_internals
 from tff_adaptive.errors import UserError
-from tff_adaptive.learning import front_end
+from tff_adaptive.learning import frozen_features
+from tff_adaptive.learning.constraints import apply_constraints
+from tff_adaptive.tasks.wiring import WiredModel
 
 Loss = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 StandIns = dict[int, tf.Variable]
@@ -27,35 +31,23 @@ class Trace:
     Dropout and Keras's other random layers draw from the batch's key. Batch normalisation uses its
     stored statistics, which clients never change, so that training and evaluation agree.
 
-    A frozen front end is traced apart, so that a client can run it once, on large batches.
+    A frozen feature extractor is traced apart, so that a client can run it once, on large batches.
     """
 
-    def __init__(self, model: tf.keras.Model, input_shape: tuple[int, ...], loss: Loss) -> None:
-        self.model = model
-        self.batch_spec = collections.OrderedDict(
-            x=tf.TensorSpec((None, *input_shape), tf.float32),
-            y=tf.TensorSpec((None,), tf.int32),
-            key=tf.TensorSpec((2,), tf.int64),
-        )
+    def __init__(self, wired: WiredModel, loss: Loss) -> None:
+        self.model, self.task = wired.keras, wired.task
+        self._wired, self._loss = wired, loss
+        x, y = wired.batch_specs
+        key = tf.TensorSpec((2,), tf.int64)
+        self.batch_spec = collections.OrderedDict(x=x, y=y, key=key)
 
-        front, rest = front_end.split(model) or (None, model)
-
-        def features(x: tf.Tensor) -> tf.Tensor:
-            assert front is not None
-            return front(x, training=False)
-
-        def forward(x: tf.Tensor, y: tf.Tensor, key: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            with _keyed(model, key):
-                logits = tf.cast(rest(x, training=True), tf.float32)
-            return tf.add_n([tf.reduce_mean(loss(y, logits)), *model.losses]), logits
-
-        x, y, key = self.batch_spec.values()
+        extractor, rest = frozen_features.split(self.model) or (None, self.model)
         self._features = None
-        if front is not None:
-            self._features = tf.function(features, autograph=False).get_concrete_function(x)
-            x = tf.TensorSpec((None, *front.output_shape[1:]), tf.float32)
-        self._forward = tf.function(forward, autograph=False).get_concrete_function(x, y, key)
-        handles = {id(variable.handle) for variable in model.variables}
+        if extractor is not None:
+            self._features = _traced(lambda x: extractor(x, training=False), x)
+            x = tf.TensorSpec((None, *extractor.output_shape[1:]), tf.float32)
+        self._forward = _traced(lambda *batch: self._run(rest, *batch), x, y, key)
+        handles = {id(variable.handle) for variable in self.model.variables}
         captured = self._forward.captured_inputs
         if any(c.dtype == tf.resource and id(c) not in handles for c in captured):
             raise UserError(
@@ -63,29 +55,54 @@ class Trace:
                 "every variable in a layer, and look values up before training."
             )
 
-    @property
-    def is_repeatable(self) -> bool:
-        """Whether the model draws nothing from TensorFlow's own stateful generators."""
-        graph = self._forward.graph.as_graph_def()
-        nodes = itertools.chain(graph.node, *(each.node_def for each in graph.library.function))
-        stateful = ("Random", "TruncatedNormal", "Multinomial", "RngReadAndSkip")
-        return not any(node.op.startswith(stateful) for node in nodes)
+    def _run(self, layers: tf.keras.Model, x: Any, y: Any, key: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        with _keyed(self.model, key):
+            outputs = self._wired.from_outputs(layers(self._wired.to_inputs(x), training=True))
+        return tf.add_n([self._loss(y, outputs), *self.model.losses]), outputs
+
+    def sha256(self) -> str:
+        """Hashes all that the model does in training: its loss, gradients and constraints."""
+        trainable = self.model.trainable_variables
+
+        def step(*batch: tf.Tensor) -> Any:
+            with tf.GradientTape() as tape:
+                loss, _ = self._run(self.model, *batch)
+            rules = [variable.constraint for variable in trainable]
+            return loss, tape.gradient(loss, trainable), apply_constraints(trainable, rules)
+
+        traced = _traced(step, *self.batch_spec.values())
+        places = {id(v.handle): (i, v.shape, v.trainable) for i, v in enumerate(self.model.weights)}
+        digest = hashlib.sha256(repr(list(places.values())).encode())
+        for captured in traced.captured_inputs:
+            place = places.get(id(captured))
+            digest.update(repr(place).encode() if place else _bytes_of(captured))
+        results = [output.name for output in traced.outputs]
+        digest.update(graph_hash.graph_sha256(traced.graph.as_graph_def(), results).encode())
+        return digest.hexdigest()
 
     def model_fn(self) -> tff.learning.models.VariableModel:
         """Returns a TFF model with new variables, all zero, in the current graph."""
         return _TracedModel(self)
 
-    def front_end(self, stand_ins: StandIns) -> Callable[[tf.Tensor], tf.Tensor] | None:
+    def frozen_features(self, stand_ins: StandIns) -> Callable[[tf.Tensor], tf.Tensor] | None:
         """Returns the function from examples to frozen features, if the model has one."""
         return self._features and (lambda x: _call(self._features, [x], stand_ins))
 
     def call(self, batch: Any, stand_ins: StandIns) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns loss and logits. A batch may hold the front end's `features` in place of `x`."""
+        """Returns the loss and the outputs. A batch may hold frozen `features` in place of `x`."""
         if "features" in batch:
             x = batch["features"]
         else:
-            x = (self.front_end(stand_ins) or tf.identity)(batch["x"])
+            x = (self.frozen_features(stand_ins) or tf.identity)(batch["x"])
         return _call(self._forward, [x, batch["y"], batch["key"]], stand_ins)
+
+
+def _traced(function: Callable[..., Any], *specs: tf.TensorSpec) -> Any:
+    return tf.function(function, autograph=False).get_concrete_function(*specs)
+
+
+def _bytes_of(constant: tf.Tensor) -> bytes:
+    return tf.io.serialize_tensor(constant).numpy()
 
 
 def _call(function: Any, arguments: list[tf.Tensor], stand_ins: StandIns) -> Any:
@@ -98,7 +115,7 @@ def _call(function: Any, arguments: list[tf.Tensor], stand_ins: StandIns) -> Any
         else:
             captures.append(variable.handle)
             variable.read_value()  # A gradient tape watches the variables that it sees read.
-    return function._call_flat(arguments, captures)
+    return tf_internals.call_with_captures(function, arguments, captures)
 
 
 class _TracedModel(tff.learning.models.VariableModel):
@@ -107,9 +124,9 @@ class _TracedModel(tff.learning.models.VariableModel):
         self._stand_ins: StandIns = {}
         self._trainable = self._copy(trace.model.trainable_variables, True)
         self._frozen = self._copy(trace.model.non_trainable_variables, False)
-        self.front_end = trace.front_end(self._stand_ins)
-        # The sums of loss and of right answers, and the number of examples.
-        self._sums = tf.Variable(tf.zeros(3), trainable=False)
+        self.frozen_features = trace.frozen_features(self._stand_ins)
+        # The sum of the loss and its number of terms, and likewise for correct predictions.
+        self._sums = tf.Variable(tf.zeros(4), trainable=False)
 
     def _copy(self, variables: list[tf.Variable], trainable: bool) -> list[tf.Variable]:
         for variable in variables:
@@ -138,24 +155,26 @@ class _TracedModel(tff.learning.models.VariableModel):
         return self._trace.call(batch_input, self._stand_ins)[1]
 
     def forward_pass(self, batch_input: Any, training: bool = True) -> Any:
-        loss, logits = self._trace.call(batch_input, self._stand_ins)
-        right = tf.cast(tf.equal(tf.argmax(logits, -1, tf.int32), batch_input["y"]), tf.float32)
-        count = tf.cast(tf.size(right), tf.float32)
-        self._sums.assign_add(tf.stack([loss * count, tf.reduce_sum(right), count]))
-        return tff.learning.models.BatchOutput(loss, logits, count)
+        loss, outputs = self._trace.call(batch_input, self._stand_ins)
+        y, counted = self._trace.task.rows(batch_input["y"], outputs)
+        correct = self._trace.task.correct(y, counted)
+        correct = tf.zeros([0]) if correct is None else tf.cast(correct, tf.float32)
+        rows, scored = (tf.cast(n, tf.float32) for n in (tf.shape(y)[0], tf.size(correct)))
+        self._sums.assign_add(tf.stack([loss * rows, rows, tf.reduce_sum(correct), scored]))
+        return tff.learning.models.BatchOutput(loss, outputs, tf.shape(outputs)[0])
 
     def report_local_unfinalized_metrics(self) -> collections.OrderedDict[str, tf.Tensor]:
         return collections.OrderedDict(sums=self._sums.read_value())
 
     def metric_finalizers(self) -> Any:
         def finalize(metrics: Any) -> collections.OrderedDict[str, tf.Tensor]:
-            loss, right, count = tf.unstack(metrics["sums"])
-            return collections.OrderedDict(loss=loss / count, accuracy=right / count)
+            loss, rows, correct, scored = tf.unstack(metrics["sums"])
+            return collections.OrderedDict(loss=loss / rows, accuracy=correct / scored)
 
         return finalize
 
     def reset_metrics(self) -> None:
-        self._sums.assign(tf.zeros(3))
+        self._sums.assign(tf.zeros(4))
 
 
 def _byte_dropout(x: tf.Tensor, rate: float, seed: tf.Tensor) -> tf.Tensor:
@@ -168,7 +187,7 @@ def _byte_dropout(x: tf.Tensor, rate: float, seed: tf.Tensor) -> tf.Tensor:
 
 @contextlib.contextmanager
 def _keyed(model: tf.keras.Model, key: tf.Tensor) -> Iterator[None]:
-    """Keras offers no way to hand a layer its seed, so this reaches into its generators."""
+    """Within the block, random layers draw from `key` and batch normalisation is frozen."""
     draws = itertools.count()
 
     def next_seed() -> tf.Tensor:
@@ -179,23 +198,8 @@ def _keyed(model: tf.keras.Model, key: tf.Tensor) -> Iterator[None]:
             return _byte_dropout(x, rate, next_seed())
         return tf.nn.experimental.stateless_dropout(x, rate, next_seed(), noise_shape=noise_shape)
 
-    keyed = {"_rng_type": "stateless", "make_seed_for_stateless_op": next_seed, "dropout": dropout}
-    with contextlib.ExitStack() as stack:
-        for layer in model._flatten_layers():
-            if isinstance(layer, tf.keras.layers.BatchNormalization):
-                stack.enter_context(_patched(layer, _get_training_value=lambda training: False))
-            if hasattr(layer, "_random_generator"):
-                stack.enter_context(_patched(layer._random_generator, _built=True, **keyed))
+    with (
+        keras_internals.drawing_from(model, next_seed, dropout),
+        keras_internals.with_stored_statistics(model),
+    ):
         yield
-
-
-@contextlib.contextmanager
-def _patched(target: object, **attributes: Any) -> Iterator[None]:
-    before = {name: vars(target)[name] for name in attributes if name in vars(target)}
-    vars(target).update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del vars(target)[name]
-        vars(target).update(before)

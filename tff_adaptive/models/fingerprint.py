@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tff_adaptive import keras_internals
+
 
 def weights_sha256(weights: Iterable[np.ndarray]) -> str:
     """Hashes the bytes of the weights, in order."""
@@ -17,13 +19,12 @@ def weights_sha256(weights: Iterable[np.ndarray]) -> str:
     return digest.hexdigest()
 
 
-def definition_sha256(
+def version_1_sha256(
     model: tf.keras.Model, input_shape: tuple[int, ...], loss: Callable[[Any, Any], Any]
 ) -> str:
-    """Hashes what a model computes, and its loss, but not its weights or its layers' names.
+    """Returns the hash by which format version 1 knew a model and its loss.
 
-    Layers' numeric settings cover what happens only in training, such as a dropout rate. The
-    traced operations cover the code of custom layers.
+    It skips most attributes of ops, so it serves only to check a run of that version on resuming.
     """
 
     def run(x: tf.Tensor, y: tf.Tensor) -> Any:
@@ -34,7 +35,7 @@ def definition_sha256(
     definition = {
         "weights": [(weight.shape.as_list(), weight.dtype.name) for weight in model.weights],
         "trainable": [weight.shape.as_list() for weight in model.trainable_weights],
-        "layers": [_numeric_settings(layer) for layer in model._flatten_layers()],
+        "layers": [_numeric_settings(layer) for layer in keras_internals.all_layers(model)],
         "graph": _operations(graph.node),
         "functions": sorted(_operations(each.node_def) for each in graph.library.function),
     }

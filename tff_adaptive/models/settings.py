@@ -4,6 +4,7 @@ import dataclasses
 
 from tff_adaptive.errors import UserError
 from tff_adaptive.settings import Role, Settings, setting
+from tff_adaptive.user_code import names_a_function
 
 AUTO = "auto"
 BUILT_IN = ("fixed_cnn", "small_cnn", "cnn", "cnn_1d", "mlp")
@@ -16,22 +17,34 @@ class ModelSettings(Settings):
     model: str = setting(
         AUTO,
         f"{', '.join(BUILT_IN)}, or module:function or file.py:function, where "
-        "function(input_shape, num_classes) returns an uncompiled Keras model that gives logits. "
-        "auto is --initial_model's own, else fixed_cnn for 28x28 grey images, cnn_1d for features "
-        "of shape (steps, channels), and mlp for the rest.",
+        "function(input_shape, num_classes) returns an uncompiled Keras model. auto is "
+        "--initial_model's own, else fixed_cnn for 28x28 grey images, cnn_1d for features of "
+        "shape (steps, channels), and mlp for the rest.",
         role=Role.FILE,
     )
     initial_model: str | None = setting(
         None,
-        "A Keras file or a run's folder whose weights to start from. The last layer starts anew "
-        "if the classes differ.",
+        "A Keras file, a SavedModel or a run's folder whose weights to start from. The last "
+        "layer starts anew if the classes differ.",
         role=Role.FILE,
+    )
+    loss: str | None = setting(
+        None,
+        "The name of a Keras loss, or file.py:function for a function(labels, logits) or one that "
+        "returns a Keras loss. By default the task's own.",
+        role=Role.FILE,
+        since=2,
+    )
+    metrics: tuple[str, ...] = setting(
+        (),
+        "More metrics to report, each written like --loss.",
+        role=Role.OUTPUT,
+        since=2,
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        place, _, function = self.model.rpartition(":")
-        if self.model not in (AUTO, *BUILT_IN) and not (place and function):
+        if self.model not in (AUTO, *BUILT_IN) and not names_a_function(self.model):
             raise UserError(
                 f"--model={self.model} must be one of {', '.join(BUILT_IN)}, or module:function, "
                 "or file.py:function."

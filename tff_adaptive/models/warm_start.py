@@ -2,6 +2,7 @@
 
 import tensorflow as tf
 
+from tff_adaptive import keras_internals
 from tff_adaptive.errors import UserError
 
 
@@ -29,7 +30,8 @@ def copy_weights(source: tf.keras.Model, target: tf.keras.Model, new_head: bool)
 
 def with_new_head(model: tf.keras.Model, num_classes: int) -> tf.keras.Model:
     """Returns a model that shares all of `model`'s layers but its last, a Dense layer."""
-    head = model.layers[-1]
+    activations = tf.keras.layers.Activation, tf.keras.layers.Softmax
+    head = model.layers[-2 if isinstance(model.layers[-1], activations) else -1]
     if not isinstance(head, tf.keras.layers.Dense) or not getattr(model, "inputs", None):
         raise UserError(
             f"--initial_model needs a new last layer for these {num_classes} classes, and does not "
@@ -43,8 +45,8 @@ def with_new_head(model: tf.keras.Model, num_classes: int) -> tf.keras.Model:
 def _weighted_layers(model: tf.keras.Model) -> list[list[tf.Variable]]:
     """Returns each layer's own weights, in an order that freezing a layer does not change."""
     owned = (
-        [*layer._trainable_weights, *layer._non_trainable_weights]
-        for layer in model._flatten_layers()
+        keras_internals.own_weights(layer)
+        for layer in keras_internals.all_layers(model)
         if not isinstance(layer, tf.keras.metrics.Metric)
     )
     return [weights for weights in owned if weights]

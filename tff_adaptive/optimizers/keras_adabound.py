@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from tff_adaptive.keras_internals import OptimizerBase
 from tff_adaptive.optimizers.rule import Rule
 
 Schedule: TypeAlias = tf.keras.optimizers.schedules.LearningRateSchedule
@@ -14,7 +15,7 @@ _LAST_STEP_SEARCHED = 10**7
 
 
 @tf.keras.utils.register_keras_serializable(package="tff_adaptive")
-class AdaBound(tf.keras.optimizers.Optimizer):
+class AdaBound(OptimizerBase):
     """Adam whose per-weight rates are clipped to bounds that close on an SGD rate.
 
     See Luo et al., "Adaptive gradient methods with dynamic bound of learning rate", ICLR 2019.
@@ -71,16 +72,15 @@ class AdaBound(tf.keras.optimizers.Optimizer):
             bool(amsbound),
             float(weight_decay or 0),
         )
-        self._learning_rate = self._build_learning_rate(learning_rate)
+        self._set_first_learning_rate(learning_rate)
         with tf.init_scope():
             self.clock_offset = self.add_variable((), tf.int64, name="clock_offset")
 
     def build(self, var_list: Sequence[tf.Variable]) -> None:
         """Makes the moments of each variable."""
         super().build(var_list)
-        if getattr(self, "_built", False):
+        if not self._is_first_build():
             return
-        self._built = True
         self._moments = [
             [self.add_variable_from_reference(variable, name) for name in self._rule.moment_names]
             for variable in var_list
@@ -88,20 +88,17 @@ class AdaBound(tf.keras.optimizers.Optimizer):
 
     def update_step(self, gradient: tf.Tensor | tf.IndexedSlices, variable: tf.Variable) -> None:
         """Takes one step for one variable."""
-        moments = self._moments[self._index_dict[self._var_key(variable)]]
+        moments = self._moments[self._position_of(variable)]
         rates = self._rule.rates(self.learning_rate, self.iterations + 1, self.clock_offset)
         weight, updated = self._rule.update(
-            rates, variable, gradient, moments, decay=self._use_weight_decay(variable)
+            rates, variable, gradient, moments, decay=self._decays(variable)
         )
         for target, value in zip([*moments, variable], [*updated, weight], strict=True):
             target.assign(value)
 
-    def _apply_weight_decay(self, variables: Sequence[tf.Variable]) -> None:
-        """Turns off Keras's decay, since `update_step` adds it to the gradient."""
-
     def get_config(self) -> dict[str, Any]:
         """Returns the arguments that rebuild this optimizer."""
-        rate = self._serialize_hyperparameter(self._learning_rate)
+        rate = self._serialized_learning_rate()
         rate = rate if isinstance(rate, dict) else float(rate)
         return {**super().get_config(), **dataclasses.asdict(self._rule), "learning_rate": rate}
 

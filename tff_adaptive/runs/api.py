@@ -10,11 +10,13 @@ from tff_adaptive.datasets.load import load_population
 from tff_adaptive.datasets.population import Population
 from tff_adaptive.datasets.settings import DataSettings
 from tff_adaptive.errors import UserError
+from tff_adaptive.learning.algorithm import Algorithm
 from tff_adaptive.models.origin import read_origin
 from tff_adaptive.problems import warn
-from tff_adaptive.runs import folder, resuming
-from tff_adaptive.runs.config import FROM_PYTHON, Config
+from tff_adaptive.runs import folder, resuming, typed_flags
+from tff_adaptive.runs.config import Config
 from tff_adaptive.runs.console import Console
+from tff_adaptive.user_code import FROM_PYTHON, name_of
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -31,8 +33,8 @@ class Result:
 
 def train(
     *,
-    loss: Callable[[Any, Any], Any] | None = None,
-    metrics: Sequence["tf.keras.metrics.Metric"] = (),
+    loss: Any = None,
+    metrics: Sequence[Any] = (),
     callback: Callable[[dict[str, Any]], object] | None = None,
     verbose: bool = True,
     **flags: Any,
@@ -43,36 +45,35 @@ def train(
         result.summary["test_accuracy"]
 
     Args:
-      loss: A Keras loss, or any `loss(labels, logits)`. The default is cross-entropy.
-      metrics: Keras metrics of labels and logits. Each is reported as `test_<name>`.
+      loss: A Keras loss or its name, or any `loss(labels, logits)`. The default is the task's.
+      metrics: Keras metrics, their names, or functions. Each is reported as `test_<name>`.
       callback: Called after each round with its line of `metrics.jsonl`. It may raise
         `KeyboardInterrupt`, which saves the run for resuming.
       verbose: Whether to print the guarantee and the progress.
-      **flags: Any flag, by its name. `data` may also be a `Population`, and `model` a
-        `function(input_shape, num_classes)`.
+      **flags: Any flag, by its name. `data` may also be a `Population`, `algorithm` an
+        `Algorithm`, and `model` a `function(input_shape, num_classes)`.
 
     Raises:
       ValueError: For a setting, file or model that cannot be used.
     """
-    return train_with(
-        population_of, flags, loss=loss, metrics=metrics, callback=callback, verbose=verbose
-    )
+    flags |= {name: value for name, value in [("loss", loss), ("metrics", metrics)] if value}
+    return train_with(population_of, flags, typed=flags, callback=callback, verbose=verbose)
 
 
 def train_with(
     load: Callable[[DataSettings], Population],
     flags: Mapping[str, Any],
     *,
-    loss: Callable[[Any, Any], Any] | None = None,
-    metrics: Sequence["tf.keras.metrics.Metric"] = (),
+    typed: Mapping[str, Any] | None = None,
     callback: Callable[[dict[str, Any]], object] | None = None,
     verbose: bool = True,
 ) -> Result:
     """Does `train`, and asks `load` for the data that the flags name.
 
     So a caller that already holds the data need not read it again, and flags.txt still names it.
+    `typed` are the flags to warn about if they have no effect. By default that is all of them.
     """
-    given, population, builder = without_objects(flags)
+    given, population, objects = without_objects(flags)
     # A resumed run is checked against its stored settings, not against the defaults.
     run_flags = {name: value for name, value in given.items() if name in ("resume", "output_dir")}
     config = Config.from_flags(run_flags if given.get("resume") else given)
@@ -93,25 +94,20 @@ def train_with(
         # TensorFlow takes seconds to load, so every mistake that can be is caught above.
         from tff_adaptive.runs import messages, setup
         from tff_adaptive.runs.loop import Loop
-        from tff_adaptive.runs.planning import mask_bounds
         from tff_adaptive.runs.trainer import Trainer
-        from tff_adaptive.runtime.choice import running_on
         from tff_adaptive.runtime.graphs import allow_single_threaded_kernels
 
         allow_single_threaded_kernels()
-        code = setup.Code(builder, loss or setup.Code.loss, metrics)
-        ready = setup.set_up(config, population, code, record)
-        for line in messages.introduction(ready, path):
+        ready = setup.set_up(config, population, setup.Code(**objects), record)
+        warnings = typed_flags.check(ready, flags if typed is None else typed)
+        for line in (*warnings, *messages.introduction(ready, path)):
             console.say(line)
-        bounds = mask_bounds(ready.schedule.plan)
-        stack.enter_context(running_on(config.runtime, bounds, console.say))
-        trainer = Trainer(
-            config, population.train, ready.trace, ready.schedule, ready.secret, ready.record.scope
-        )
+        trainer = Trainer(ready)
+        stack.enter_context(trainer.running(console.say))
         summary = Loop(path, ready, trainer, console).run(callback)
-    for line in messages.conclusion(summary, path):
+    for line in messages.conclusion(ready.task, summary, path):
         console.say(line)
-    return Result(summary, path, ready.start.model)
+    return Result(summary, path, ready.model)
 
 
 def _load_for_model(load: Callable[[DataSettings], Population], config: Config) -> Population:
@@ -139,22 +135,32 @@ def population_of(settings: DataSettings, **options: Any) -> Population:
     return load_population(settings, **options)
 
 
-def without_objects(flags: Mapping[str, Any]) -> tuple[dict[str, Any], Population | None, Any]:
-    """Takes a population and a model function out of the flags, and leaves names for them."""
-    given = dict(flags)
-    population, builder = given.get("data"), given.get("model")
-    if isinstance(population, Population):
-        given["data"] = FROM_PYTHON
-    else:
-        population = None
-    if hasattr(builder, "layers"):
+def without_objects(
+    flags: Mapping[str, Any],
+) -> tuple[dict[str, Any], Population | None, dict[str, Any]]:
+    """Takes Python objects out of the flags. Returns the rest, the data, and `Code`'s fields."""
+    given, population, objects = dict(flags), None, {}
+    if isinstance(given.get("data"), Population):
+        population, given["data"] = given["data"], FROM_PYTHON
+    if hasattr(given.get("model"), "layers"):
         raise UserError("model must be a function(input_shape, num_classes), not a built model.")
-    if callable(builder):
-        name = getattr(builder, "__qualname__", type(builder).__name__)
-        given["model"] = f"{builder.__module__}:{name}"
-    else:
-        builder = None
-    return given, population, builder
+    if callable(given.get("model")):
+        objects["builder"], given["model"] = given["model"], name_of(given["model"])
+    if isinstance(given.get("algorithm"), Algorithm):
+        objects["algorithm"], given["algorithm"] = given["algorithm"], FROM_PYTHON
+    if isinstance(arguments := given.get("algorithm_args"), Mapping):
+        given["algorithm_args"] = [f"{name}={value}" for name, value in arguments.items()]
+    if not isinstance(given.get("loss"), str | None):
+        objects["loss"] = given.pop("loss")
+    for name in ("algorithm_args", "metrics"):
+        if isinstance(given.get(name), str):
+            given[name] = given[name].split(",")
+    if metrics := given.pop("metrics", None):
+        metrics = [metrics] if callable(metrics) else list(metrics)
+        objects["metrics"] = [metric for metric in metrics if not isinstance(metric, str)]
+        if names := [metric for metric in metrics if isinstance(metric, str)]:
+            given["metrics"] = names
+    return given, population, objects
 
 
 def remove_if_empty(path: Path) -> None:

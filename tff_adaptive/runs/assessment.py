@@ -1,4 +1,4 @@
-"""A finished model's accuracy: pooled, by client and by class."""
+"""A finished model's metrics: pooled, by client, and as its task breaks them down."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -7,77 +7,71 @@ from typing import Any
 
 import numpy as np
 
-from tff_adaptive.datasets.population import Clients, Population, model_input
+from tff_adaptive.datasets.population import Clients, Population
 from tff_adaptive.errors import UserError
-from tff_adaptive.evaluation import scoring
-from tff_adaptive.evaluation.confusion_plot import save_confusion_plot
-from tff_adaptive.evaluation.evaluator import Evaluator
+from tff_adaptive.evaluation.evaluator import Evaluator, spread_over_clients
 from tff_adaptive.models import loading
 from tff_adaptive.models.origin import read_origin
 from tff_adaptive.models.settings import AUTO
 from tff_adaptive.runs import folder, logs
-from tff_adaptive.runs.starting_model import load_model
+from tff_adaptive.runs.starting_model import load_model, stored_task, task_of
+from tff_adaptive.tasks.objectives import loss_for
+from tff_adaptive.tasks.task import Task
+from tff_adaptive.tasks.wiring import wire
 
-# Beyond this a picture has less than a pixel to a cell, and the matrix outgrows memory.
-_MOST_CLASSES_DRAWN = 1000
 
+def assess(
+    file: Path, spec: str, population: Population, split: str, out: Path
+) -> tuple[dict[str, Any], list[str]]:
+    """Scores a Keras file on a split, and writes `evaluation.json` and plots to `out`.
 
-def assess(file: Path, spec: str, population: Population, split: str, out: Path) -> dict[str, Any]:
-    """Scores a Keras file on a split, and writes `evaluation.json` and `confusion.png` to `out`.
-
-    `spec` is a `--model` value that builds the layers, if the file's own will not do.
+    `spec` is a `--model` value that builds the layers, if the file's own will not do. Returns the
+    report, and the same as lines for a terminal.
     """
-    shape = population.input_shape
+    shape, columns = population.input_shape, population.feature_names
     origin = read_origin(file) or {}
     if tuple(origin.get("input_shape", shape)) != shape:
         raise UserError(
             f"The model takes examples of shape {tuple(origin['input_shape'])}, and --data has "
             f"{shape}. See --image_shape."
         )
-    names = tuple(origin.get("class_names", population.class_names))
-    clients = _renumbered(_split(population, split), population.class_names, names)
-    builder = None if spec == AUTO else loading.find_builder(spec, shape)
-    model = load_model(file, builder, (shape, len(names)))
-    scores = Evaluator(model, shape)(clients.x, clients.y, model_input)
+    task = stored_task(origin) if origin else task_of(population)
+    clients = _split(population, split)
+    if population.class_names != task.names:
+        clients = _renumbered(clients, population.class_names, task.names)
+    builder = None if spec == AUTO else loading.find_builder(spec, task, shape)
+    model = wire(load_model(file, builder, task, shape, columns), task, shape, columns)
+    scores = Evaluator(model, loss_for(task, None, shape))(clients.x, clients.y)
 
-    counts = np.bincount(clients.y, minlength=len(names))
-    right = np.bincount(clients.y, scores.predictions == clients.y, len(names))
     report = {
         "split": split,
         "examples": len(clients.y),
         "clients": len(clients),
-        **logs.plain(scores.figures),
-        "over_clients": scoring.spread_over_clients(clients, scores.predictions),
-        "by_class": [
-            {"class": name, "examples": int(count), "accuracy": hits / count if count else None}
-            for name, count, hits in zip(names, counts, right.tolist(), strict=True)
-        ],
+        **logs.plain(scores.metrics),
+        "over_clients": logs.plain(spread_over_clients(task, clients, scores)),
+        **task.details(clients.y, scores.by_example),
     }
     out.mkdir(parents=True, exist_ok=True)
-    if len(names) <= _MOST_CLASSES_DRAWN:
-        matrix = scoring.confusion_matrix(clients.y, scores.predictions, len(names))
-        save_confusion_plot(matrix, names, out / "confusion.png")
+    plots = task.plot(clients.y, scores.by_example, out)
     folder.write_json(out / "evaluation.json", report)
-    return report
+    written = f"Wrote {' and '.join(['evaluation.json', *plots])} in {out}"
+    return report, [*_describe(task, report), written]
 
 
-def describe(report: Mapping[str, Any]) -> str:
-    """Returns a report as text for a terminal."""
-    spread = report["over_clients"]
-    width = max(len("class"), *(len(row["class"]) for row in report["by_class"]))
-    lines = [
-        f"Accuracy: {report['accuracy']:.2%} on {report['examples']:,} examples "
-        f"({report['split']} split).",
-        f"Over {report['clients']:,} clients: mean {spread['mean']:.2%}, standard deviation "
-        f"{spread['stddev']:.2%}, median {spread['median']:.2%}, worst tenth "
-        f"{spread['worst_tenth']:.2%}.",
+def _describe(task: Task, report: Mapping[str, Any]) -> list[str]:
+    form = ".2%" if task.client_metric == "accuracy" else ".4g"
+    spread = {k: "n/a" if v is None else format(v, form) for k, v in report["over_clients"].items()}
+    return [
+        f"On {report['examples']:,} examples ({report['split']} split): "
+        f"{task.describe_scores(report)}.",
+        f"The {task.client_metric} of {report['clients']:,} clients: mean {spread['mean']}, "
+        f"standard deviation {spread['stddev']}, median {spread['median']}, worst tenth "
+        f"{spread['worst_tenth']}.",
         "",
-        f"{'class':<{width}}  examples  accuracy",
+        *task.describe_details(report),
+        "",
+        "These metrics have no noise: no guarantee covers them.",
     ]
-    for row in report["by_class"]:
-        accuracy = "n/a" if row["accuracy"] is None else f"{row['accuracy']:.2%}"
-        lines.append(f"{row['class']:<{width}}  {row['examples']:>8,}  {accuracy:>8}")
-    return "\n".join([*lines, "", "These figures have no noise: no guarantee covers them."])
 
 
 def _split(population: Population, name: str) -> Clients:

@@ -27,12 +27,14 @@ class Progress:
       state: The learning process's state.
       weights: The trainable weights to evaluate and export, which may be an average.
       totals: Bytes and simulated seconds so far, by name.
+      old_noise_rounds: How many of the rounds were run by format version 1, with its noise.
     """
 
     round: int
     state: Any
     weights: list[np.ndarray]
     totals: dict[str, float]
+    old_noise_rounds: int = 0
 
 
 def save(path: Path, progress: Progress) -> None:
@@ -41,6 +43,7 @@ def save(path: Path, progress: Progress) -> None:
         "format_version": folder.FORMAT_VERSION,
         "round": progress.round,
         "totals": progress.totals,
+        "old_noise_rounds": progress.old_noise_rounds,
     }
     target = path / folder.CHECKPOINTS / f"round-{progress.round:07d}.npz"
     # In memory first: NumPy leaves its archive open on a full disk, which prints a traceback later.
@@ -70,7 +73,8 @@ def _read(file: Path, like: Progress) -> Progress:
         folder.check_version(header["format_version"], file)
         arrays = [stored[name][()] for name in _arrays(like)]
     state, weights = tree.unflatten_as((like.state, like.weights), arrays)
-    return Progress(header["round"], state, weights, header["totals"])
+    old_noise_rounds = header.get("old_noise_rounds", header["round"])
+    return Progress(header["round"], state, weights, header["totals"], old_noise_rounds)
 
 
 def _arrays(progress: Progress) -> dict[str, Any]:

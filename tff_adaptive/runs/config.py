@@ -16,8 +16,8 @@ from tff_adaptive.privacy.settings import PrivacySettings
 from tff_adaptive.runs.presets import PRESETS
 from tff_adaptive.runtime.settings import RuntimeSettings
 from tff_adaptive.settings import FORMAT_VERSION, Role, Settings, declarations, not_with, setting
+from tff_adaptive.user_code import FROM_PYTHON
 
-FROM_PYTHON = "<given from Python>"
 _DEFAULT_ROUNDS = 100
 DEFAULT_COHORT = 150
 # Giving the first of a pair sets aside what a preset or a flag file chose for the others.
@@ -29,9 +29,18 @@ _DISPLACES = {
 }
 # Likewise when the first changes, since the others were chosen to suit it.
 _SUITED_TO = {
-    "algorithm": ("client_learning_rate",),
+    "algorithm": ("client_learning_rate", "client_optimizer", "algorithm_args"),
+    "client_optimizer": ("client_learning_rate",),
     "server_optimizer": ("server_learning_rate", "server_momentum"),
 }
+# The values at which the private aggregator does nothing.
+AGGREGATOR_FLAGS: dict[str, Any] = {
+    "clipping": "none",
+    "compression_bits": 0,
+    "secure_aggregation": False,
+    "noise_at": "server",
+}
+NAMING_FUNCTIONS = ("model", "algorithm", "loss", "metrics")
 _NAMED_SOURCES = {"data": ("sample", "emnist"), "devices": ("ideal", "simulated")}
 
 
@@ -75,7 +84,7 @@ class RunSettings(Settings):
     )
     clients_per_round: int | None = setting(
         None,
-        f"How many clients are asked in a round, on average. By default {DEFAULT_COHORT}, or all "
+        f"How many clients are sampled in a round, on average. By default {DEFAULT_COHORT}, or all "
         "of a smaller population.",
         at_least=1,
     )
@@ -146,8 +155,8 @@ class Config:
         quorum, asked = self.participation.quorum, self.run.clients_per_round
         if quorum and asked and quorum > asked:
             raise UserError(
-                f"--quorum={quorum} is more than the --clients_per_round={asked} who are asked, "
-                "so it would cost privacy and close few rounds. Lower it, or ask more clients."
+                f"--quorum={quorum} is more than the --clients_per_round={asked} who are sampled, "
+                "so it would cost privacy and close few rounds. Lower it, or sample more clients."
             )
         if privacy.secure_aggregation and self.runtime.runtime == "tff":
             raise UserError("--runtime=tff cannot do --secure_aggregation. Use local or ray.")
@@ -166,6 +175,18 @@ class Config:
             for field, group in GROUPS.items()
         }
         return cls(**groups)
+
+    def without_private_aggregator(self) -> "Config":
+        """Returns the settings of a run that neither clips nor adds noise."""
+        off: dict[str, Any] = AGGREGATOR_FLAGS | {"epsilon": None, "noise_multiplier": 0.0}
+        privacy = dataclasses.replace(self.privacy, **off)
+        runtime = dataclasses.replace(self.runtime, skip_masks=False)
+        return dataclasses.replace(self, privacy=privacy, runtime=runtime)
+
+    @property
+    def data_flags(self) -> list[str]:
+        """The names of the flags that say how to read `--data`."""
+        return [declared.name for declared in declarations(DataSettings) if declared.name != "data"]
 
     def flags(self) -> dict[str, Any]:
         """Returns the settings that repeat this run: all but its seed, folder and preset."""
@@ -198,10 +219,15 @@ def for_hashing(flags: Mapping[str, Any], *roles: Role) -> dict[str, Any]:
     }
 
 
+def with_version(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds `flags_version` to flags that version 1 stored."""
+    is_version_1 = stored.keys() >= _ALWAYS_IN_VERSION_1
+    return ({"flags_version": 1} if is_version_1 else {}) | dict(stored)
+
+
 def with_earlier_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     """If `given` is of version 1, fills in each default that has changed or been added since."""
-    unstated = 1 if given.keys() >= _ALWAYS_IN_VERSION_1 else FORMAT_VERSION
-    if given.get("flags_version", unstated) != 1:
+    if with_version(given).get("flags_version") != 1:
         return dict(given)
     return {name: d.before for name, d in FLAGS.items() if d.before != d.default} | dict(given)
 
@@ -227,9 +253,11 @@ def overlay(base: Mapping[str, Any], winners: Mapping[str, Any]) -> dict[str, An
 
 def _absolute(name: str, value: Any) -> Any:
     """A run's settings must mean the same from any working directory."""
+    if name in NAMING_FUNCTIONS and isinstance(value, list | tuple):
+        return tuple(_absolute(name, item) for item in value)
     if not isinstance(value, str | os.PathLike) or value in ("", FROM_PYTHON):
         return value
-    if name == "model":
+    if name in NAMING_FUNCTIONS:
         place, _, function = os.fspath(value).rpartition(":")
         return f"{_absolute('initial_model', place)}:{function}" if place.endswith(".py") else value
     if name in ("initial_model", *_NAMED_SOURCES) and value not in _NAMED_SOURCES.get(name, ()):

@@ -21,9 +21,9 @@ class Console:
             tqdm.tqdm.write(text.encode(encoding, "replace").decode(encoding))
             sys.stdout.flush()
 
-    def start(self, completed: int, rounds: int) -> None:
+    def start(self, completed: int, rounds: int, metric: str = "accuracy") -> None:
         hidden = not (self._verbose and sys.stderr.isatty())
-        self._rounds, self._first = rounds, completed
+        self._rounds, self._first, self._metric = rounds, completed, metric
         self._bar = tqdm.tqdm(
             total=rounds,
             initial=completed,
@@ -34,10 +34,11 @@ class Console:
         self._seconds = 0.0
 
     def show(self, line: Mapping[str, Any]) -> None:
-        accuracy = line.get("validation_accuracy", line.get("test_accuracy"))
+        split = "validation" if f"validation_{self._metric}" in line else "test"
+        score = line.get(f"{split}_{self._metric}")
         for name, value, form in [
-            ("loss", line["train_loss"], ".3f"),
-            ("accuracy", accuracy, ".2%"),
+            ("training loss", line["train_loss"], ".3f"),
+            (f"{split} {self._metric}", score, ".2%" if self._metric == "accuracy" else ".3f"),
             ("epsilon", line["epsilon"], ".4f"),
         ]:
             if value is not None:
@@ -47,7 +48,7 @@ class Console:
         self._bar.update()
         self._seconds += line["seconds"]
         number = line["round"]
-        if self._bar.disable and (accuracy is not None or number % 100 == 0):
+        if self._bar.disable and (score is not None or number % 100 == 0):
             left = self._seconds / (number - self._first) * (self._rounds - number)
             self.say(
                 f"Round {number}/{self._rounds}: {text}, {tqdm.tqdm.format_interval(left)} left"

@@ -37,7 +37,9 @@ class Record:
       flags: The settings, by their flags' names.
       secret: In hexadecimal. With a seed, it is the seed's digits.
       scope: A hash of all that shapes the result. Every key but the initial weights' mixes it in.
-      fingerprints: Hashes of the data, the model and the devices, by the flag that names each.
+      noise_scope: The same for the noise's keys. It differs only in a run that format version 1
+        began, which keeps its cohorts and gets new noise. It is None until then.
+      fingerprints: Hashes of the data, model, algorithm and devices, by the flag that names each.
       rounds_calibrated, budget: What `noise_multiplier` was first chosen for.
       earlier_plans: The runs on these clients that made the initial model.
     """
@@ -51,6 +53,7 @@ class Record:
     rounds_calibrated: int
     budget: float | None
     earlier_plans: list[dict[str, Any]]
+    noise_scope: str | None = None
 
 
 def new_folder(parent: Path) -> Path:

@@ -11,13 +11,18 @@ import numpy as np
 
 
 class RoundLog:
-    """Appends to a log, after dropping what it holds beyond round `completed`."""
+    """Appends to a log, after dropping what it holds beyond round `completed`.
+
+    Attributes:
+      missing: How many of the completed rounds have no line.
+    """
 
     def __init__(self, path: Path, completed: int) -> None:
         self.path = path
-        kept = sum(size for size, line in _lines(path) if line["round"] <= completed)
+        kept = [size for size, line in _lines(path) if line["round"] <= completed]
+        self.missing = completed - len(kept)
         with path.open("ab") as file:
-            file.truncate(kept)
+            file.truncate(sum(kept))
 
     def append(self, line: Mapping[str, Any]) -> None:
         try:
@@ -38,9 +43,9 @@ def read_log(path: Path) -> Iterator[dict[str, Any]]:
     return (line for _, line in _lines(path))
 
 
-def plain(figures: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns figures as JSON can hold them: Python numbers, or None where not finite."""
-    items = ((k, v.item() if isinstance(v, np.generic) else v) for k, v in figures.items())
+def plain(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns values as JSON can hold them: Python numbers, or None where not finite."""
+    items = ((k, v.item() if isinstance(v, np.generic) else v) for k, v in values.items())
     return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in items}
 
 

@@ -1,5 +1,6 @@
 """The round loop: train, evaluate, log and checkpoint, until done or interrupted."""
 
+import dataclasses
 import shlex
 import time
 from collections.abc import Callable
@@ -9,15 +10,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tff_adaptive.datasets.population import model_input
 from tff_adaptive.errors import UserError
 from tff_adaptive.evaluation.evaluator import Evaluator, Scores
+from tff_adaptive.learning.constraints import apply_constraints
 from tff_adaptive.runs import checkpoints, folder, logs, outputs
 from tff_adaptive.runs.board import Board
 from tff_adaptive.runs.checkpoints import Progress
 from tff_adaptive.runs.console import Console
 from tff_adaptive.runs.setup import Setup
-from tff_adaptive.runs.trainer import Round, Trainer
+from tff_adaptive.runs.trainer import Trainer
 
 Callback = Callable[[dict[str, Any]], object]
 _TOTALS = ("upload_bytes", "download_bytes", "entropy_coded_upload_bytes", "simulated_seconds")
@@ -29,16 +30,12 @@ class Loop:
 
     def __init__(self, path: Path, setup: Setup, trainer: Trainer, console: Console) -> None:
         self._path, self._setup, self._trainer, self._console = path, setup, trainer, console
-        code, population, plan = setup.code, setup.population, setup.schedule.plan
-        self._evaluator = Evaluator(
-            setup.start.model, population.input_shape, code.loss, code.metrics
-        )
+        plan = setup.schedule.plan
+        self._evaluator = Evaluator(setup.start.wired, setup.loss, setup.metrics)
         self._scores: dict[str, Scores] = {}
         self._warned = False
 
-        state = trainer.initial_state()
-        start = Progress(0, state, list(state.global_model_weights.trainable), {})
-        self._progress = checkpoints.load(path, start, console.say)
+        self._progress = checkpoints.load(path, trainer.start(), console.say)
         done = self._progress.round
         if done > plan.rounds:
             raise UserError(f"--rounds={plan.rounds} is fewer than the {done} already run.")
@@ -49,6 +46,12 @@ class Loop:
         self._fates = None
         if not setup.config.participation.ideal:
             self._fates = logs.RoundLog(path / outputs.PARTICIPATION_LOG, done)
+        for log in filter(None, (self._metrics, self._fates)):
+            if log.missing:
+                console.say(
+                    f"Warning: {log.path} lacks {log.missing} of the {done} rounds so far, so the "
+                    "curves will have a gap. The model and its epsilon are not affected."
+                )
         earlier = logs.read_log(self._metrics.path)
         self._board = Board(path / folder.TENSORBOARD, setup.record.flags, plan.is_private, earlier)
         if not (path / folder.MODEL).exists():
@@ -62,7 +65,7 @@ class Loop:
         )
         if self._progress.round:
             self._console.say(f"Resuming after round {self._progress.round} of {rounds}.")
-        self._console.start(self._progress.round, rounds)
+        self._console.start(self._progress.round, rounds, self._setup.task.metric)
         saved = time.monotonic()
         try:
             while self._progress.round < rounds:
@@ -88,31 +91,29 @@ class Loop:
         return outputs.write_summary(self._path, self._setup, self._progress, scores)
 
     def _step(self) -> dict[str, Any]:
-        number, settings = self._progress.round + 1, self._setup.config.run
-        began = time.perf_counter()
-        played = self._trainer.round(self._progress.state, number)
-        seconds = time.perf_counter() - began
-        figures = logs.plain(played.figures)
-        self._check_health(played, number)
+        played, progress = self._trainer.advance(self._progress)
+        number, settings = progress.round, self._setup.config.run
+        values = logs.plain(played.metrics.by_name())
+        self._warn_of_divergence(played.metrics.non_finite_clients, number)
         if self._fates is not None:
             fates = {name: getattr(played.outcome, name) for name in _FATES}
             ids = self._setup.population.train.ids
             self._fates.append({"round": number} | {k: ids[v].tolist() for k, v in fates.items()})
-            figures |= {name: len(fates[name]) for name in _FATES if name != "reported"}
-            figures["simulated_seconds"] = played.outcome.seconds
+            values |= {name: len(fates[name]) for name in _FATES if name != "reported"}
+            values["simulated_seconds"] = played.outcome.seconds
 
-        before = self._progress.totals
-        totals = {name: before.get(name, 0) + figures[name] for name in _TOTALS if name in figures}
-        progress = Progress(number, played.state, self._averaged(played, number), totals)
-        line: dict[str, Any] = {"round": number, "time": time.time(), "seconds": seconds}
-        line |= {"epsilon": outputs.total_epsilon(self._setup, number)} | figures | totals
+        before = progress.totals
+        totals = {name: before.get(name, 0) + values[name] for name in _TOTALS if name in values}
+        progress = dataclasses.replace(progress, totals=totals)
+        line: dict[str, Any] = {"round": number, "time": time.time(), "seconds": played.seconds}
+        line |= {"epsilon": outputs.total_epsilon(self._setup, number)} | values | totals
         scores = {}
         if number == self._setup.schedule.plan.rounds:
             scores = self._scores = self._evaluate(progress, 0)
         elif settings.eval_every and number % settings.eval_every == 0:
             scores = self._evaluate(progress, settings.eval_examples)
         for split, scored in scores.items():
-            line |= {f"{split}_{name}": value for name, value in scored.figures.items()}
+            line |= {f"{split}_{name}": value for name, value in scored.metrics.items()}
         line = logs.plain(line)
         self._metrics.append(line)
         self._board.append(line)
@@ -120,31 +121,16 @@ class Loop:
         self._progress = progress
         return line
 
-    def _averaged(self, played: Round, number: int) -> list[np.ndarray]:
-        """Polynomial-decay averaging (Shamir and Zhang 2013), which needs no fixed length."""
-        settings, latest = self._setup.config.server, played.state.global_model_weights.trainable
-        if settings.weight_averaging == "none":
-            return list(latest)
-        share = (settings.averaging_power + 1) / (settings.averaging_power + number)
-        pairs = zip(self._progress.weights, latest, strict=True)
-        return [(mean + share * (new - mean)).astype(new.dtype) for mean, new in pairs]
-
-    def _check_health(self, played: Round, number: int) -> None:
-        if not all(np.isfinite(w).all() for w in played.state.global_model_weights.trainable):
-            raise UserError(
-                f"Training diverged in round {number}: the weights are no longer finite. Lower "
-                "--server_learning_rate or --client_learning_rate."
-            )
-        if played.figures["non_finite_clients"] and not self._warned:
+    def _warn_of_divergence(self, clients: int, number: int) -> None:
+        if clients and not self._warned:
             self._warned = True
             self._console.say(
-                f"Warning: {played.figures['non_finite_clients']} clients diverged in round "
-                f"{number}, and count as zero. Lower --client_learning_rate or "
-                "--final_learning_rate."
+                f"Warning: {clients} clients diverged in round {number}, and count as zero. Lower "
+                "--client_learning_rate or --final_learning_rate."
             )
 
     def _evaluate(self, progress: Progress, at_most: int) -> dict[str, Scores]:
-        _assign(self._setup.start.model, progress)
+        _assign(self._setup.model, progress)
         scores = {}
         for split, clients in self._setup.population.splits.items():
             count = len(clients.y)
@@ -152,9 +138,9 @@ class Loop:
                 rows: Any = slice(None)
                 if 0 < at_most < count:
                     rows = np.arange(at_most) * count // at_most
-                scores[split] = self._evaluator(clients.x[rows], clients.y[rows], model_input)
+                scores[split] = self._evaluator(clients.x[rows], clients.y[rows])
         # A layer may have kept statistics of those examples, whatever `training` said.
-        _assign(self._setup.start.model, progress)
+        _assign(self._setup.model, progress)
         return scores
 
     def _checkpoint(self) -> None:
@@ -163,12 +149,19 @@ class Loop:
         checkpoints.save(self._path, self._progress)
 
     def _export(self) -> None:
-        _assign(self._setup.start.model, self._progress)
-        outputs.write_model(self._path, self._setup, self._progress.round)
+        _assign(self._setup.model, self._progress)
+        outputs.write_model(
+            self._path, self._setup, self._progress.round, self._progress.old_noise_rounds
+        )
 
 
 def _assign(model: tf.keras.Model, progress: Progress) -> None:
     variables = [*model.trainable_variables, *model.non_trainable_variables]
-    weights = [*progress.weights, *progress.state.global_model_weights.non_trainable]
+    # An average of weights that meet a constraint need not meet it.
+    rules = [variable.constraint for variable in model.trainable_variables]
+    weights = [
+        *apply_constraints(progress.weights, rules),
+        *progress.state.global_model_weights.non_trainable,
+    ]
     for variable, weight in zip(variables, weights, strict=True):
         variable.assign(weight)

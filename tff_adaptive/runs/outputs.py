@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 import tff_adaptive
-from tff_adaptive.evaluation.evaluator import Scores
-from tff_adaptive.evaluation.scoring import correct_by_client, spread_over_clients
+from tff_adaptive.evaluation.evaluator import Scores, spread_over_clients
 from tff_adaptive.files import write_text
+from tff_adaptive.learning.settings import short_name
 from tff_adaptive.models import fingerprint, storage
 from tff_adaptive.participation.fairness import fairness_markdown, fairness_table
+from tff_adaptive.privacy.plan import OLD_NOISE_ROUNDS
 from tff_adaptive.privacy.report import privacy_report
 from tff_adaptive.runs import folder, logs
 from tff_adaptive.runs.checkpoints import Progress
@@ -35,14 +36,15 @@ def write_beginning(path: Path, setup: Setup) -> None:
     elif record.budget is not None:
         flags = flags | {"epsilon": record.budget, "rounds": flags["rounds"] and plan.rounds}
     folder.write_flags(path, flags)
-    clients = setup.start.clients_with(setup.population)
+    clients = setup.start.lineage.with_run(setup.division)
     if clients and not (path / folder.CLIENT_IDS).exists():
         folder.write_json(path / folder.CLIENT_IDS, clients, mode=0o600)
 
 
-def write_model(path: Path, setup: Setup, rounds: int) -> None:
+def write_model(path: Path, setup: Setup, rounds: int, old_noise_rounds: int = 0) -> None:
     """Writes the model as it stands, after the report, which thus never understates epsilon."""
     population, plan, record = setup.population, setup.schedule.plan, setup.record
+    lineage = setup.start.lineage
     report = privacy_report(
         plan,
         rounds,
@@ -51,20 +53,25 @@ def write_model(path: Path, setup: Setup, rounds: int) -> None:
         notes=setup.notes,
         initial_model=setup.config.model.initial_model,
         earlier_plans=record.earlier_plans,
-        from_elsewhere=setup.start.from_elsewhere,
+        from_elsewhere=lineage.from_elsewhere,
+        old_noise_rounds=old_noise_rounds,
         masks_skipped=setup.config.runtime.skip_masks,
     )
     write_text(path / folder.PRIVACY, report)
+    own_plan = plan.describe(rounds) | {OLD_NOISE_ROUNDS: old_noise_rounds}
     origin = {
         "format_version": folder.FORMAT_VERSION,
         "model": setup.start.spec,
         "input_shape": population.input_shape,
         "class_names": population.class_names,
         "feature_names": population.feature_names,
-        "privacy_plans": [*(record.earlier_plans or setup.start.plans), plan.describe(rounds)],
-        "from_elsewhere": setup.start.from_elsewhere,
+        "task": setup.task.name,
+        "finished": rounds == plan.rounds,
+        "privacy_plans": [*(record.earlier_plans or lineage.plans), own_plan],
+        "simulated_clients": population.simulated_clients or lineage.any_simulated,
+        "from_elsewhere": lineage.from_elsewhere,
     }
-    storage.save(setup.start.model, path / folder.MODEL, origin)
+    storage.save(setup.model, path / folder.MODEL, origin)
 
 
 def write_summary(
@@ -74,9 +81,9 @@ def write_summary(
     plan, record, population = setup.schedule.plan, setup.record, setup.population
     summary: dict[str, Any] = {"format_version": folder.FORMAT_VERSION}
     for split, scored in scores.items():
-        spread = spread_over_clients(population.splits[split], scored.predictions)
-        summary |= {f"{split}_{name}": value for name, value in scored.figures.items()}
-        summary[f"{split}_worst_tenth_accuracy"] = spread["worst_tenth"]
+        spread = spread_over_clients(setup.task, population.splits[split], scored)
+        summary |= {f"{split}_{name}": value for name, value in scored.metrics.items()}
+        summary[f"{split}_worst_tenth_{setup.task.client_metric}"] = spread["worst_tenth"]
     seconds = [line["seconds"] for line in logs.read_log(path / folder.METRICS)]
     summary |= {
         "epsilon": total_epsilon(setup, progress.round),
@@ -84,7 +91,9 @@ def write_summary(
         "epsilon_against_server": plan.epsilon_against_server(progress.round, keyed=True),
         "delta": plan.delta,
         "accountant": plan.accountant_used if plan.is_private else None,
-        "algorithm": setup.config.client.algorithm,
+        "task": setup.task.name,
+        "main_metric": setup.task.metric,
+        "algorithm": short_name(setup.config.client.algorithm),
         "sampling": plan.sampling,
         "noise_multiplier": plan.noise_multiplier,
         "population": plan.population,
@@ -92,9 +101,10 @@ def write_summary(
         "rounds": progress.round,
         "seconds_per_round": statistics.median(seconds) if seconds else None,
         **progress.totals,
-        "weights_sha256": fingerprint.weights_sha256(setup.start.model.get_weights()),
+        "weights_sha256": fingerprint.weights_sha256(setup.model.get_weights()),
         "data_sha256": record.fingerprints["data"],
         "model_sha256": record.fingerprints["model"],
+        "algorithm_sha256": record.fingerprints["algorithm"],
         "versions": {
             "tff_adaptive": tff_adaptive.__version__,
             "python": platform.python_version(),
@@ -121,10 +131,10 @@ def _write_fairness(path: Path, setup: Setup, test: Scores | None) -> dict[str, 
     for line in logs.read_log(path / PARTICIPATION_LOG):
         for name, count in counts.items():
             count[np.searchsorted(ids, line[name])] += 1
-    if test is not None:
+    if test is not None and "correct" in test.by_example:
         _, trained, tested = np.intersect1d(ids, population.test.ids, return_indices=True)
-        right = correct_by_client(population.test, test.predictions)
-        for name, values in [("correct", right), ("total", population.test.sizes)]:
+        for name, by_example in [("correct", "correct"), ("total", "scored")]:
+            values = np.add.reduceat(test.by_example[by_example], population.test.offsets[:-1])
             counts[name] = np.zeros(len(ids), np.int64)
             counts[name][trained] = values[tested]
     table = fairness_table(setup.schedule.fleet, **counts)

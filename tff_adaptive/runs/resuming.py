@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tff_adaptive.errors import UserError
+from tff_adaptive.learning.settings import BUILT_IN
 from tff_adaptive.runs.config import FLAGS, Config, overlay, with_preset
 from tff_adaptive.runs.folder import Record
 from tff_adaptive.settings import Role
@@ -25,10 +26,13 @@ def resumed_config(record: Record, given: Mapping[str, Any]) -> Config:
     if "runtime" in asked:
         asked.setdefault("ray_address", None)
     before = Config.from_flags(record.flags)
+    stored = before.flags()
+    if not {stored["algorithm"], asked.get("algorithm", stored["algorithm"])} & BUILT_IN.keys():
+        stored["algorithm"] = asked.pop("algorithm", stored["algorithm"])  # Its file may move.
     for name, value in asked.items():
-        if name in ("algorithm", "server_optimizer") and value != record.flags[name]:
-            raise _changed(name, value, record.flags[name])
-    config = Config.from_flags(overlay(before.flags(), asked))
+        if name in ("algorithm", "server_optimizer") and value != stored[name]:
+            raise _changed(name, value, stored[name])
+    config = Config.from_flags(overlay(stored, asked))
 
     old, new = before.flags(), config.flags()
     if (old["initial_model"] is None) != (new["initial_model"] is None):
@@ -46,12 +50,13 @@ def resumed_config(record: Record, given: Mapping[str, Any]) -> Config:
 
 
 def check_fingerprints(record: Record, found: Mapping[str, str], config: Config) -> None:
-    """Refuses data, a model or devices other than those that the run began with."""
+    """Refuses data, a model, an algorithm or devices other than those that the run began with."""
     for name, fingerprint in found.items():
         if fingerprint != record.fingerprints.get(name):
+            loss = " or the loss" * (name == "model")
             raise UserError(
-                f"--{name}={config.flags()[name]} has changed since this run began, so the run "
-                f"cannot be resumed. Restore the {name}, or start in a new --output_dir."
+                f"--{name}={config.flags()[name]}{loss} has changed since this run began, so the "
+                f"run cannot be resumed. Restore the {name}, or start in a new --output_dir."
             )
 
 

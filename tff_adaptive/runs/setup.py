@@ -1,47 +1,68 @@
 """From settings to everything that a run needs before its first round."""
 
+import contextlib
 import dataclasses
-import hashlib
-import json
 import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+import tensorflow_federated as tff
 
+from tff_adaptive import graph_hash, user_code
 from tff_adaptive.datasets.population import Population
 from tff_adaptive.errors import UserError
-from tff_adaptive.evaluation.evaluator import cross_entropy
 from tff_adaptive.keys import derive_key
+from tff_adaptive.learning import recipes
+from tff_adaptive.learning.algorithm import Algorithm
+from tff_adaptive.learning.composer import build_learning_process
+from tff_adaptive.learning.feeds import ArrayFeed
+from tff_adaptive.learning.settings import BUILT_IN
 from tff_adaptive.learning.traced import Trace
 from tff_adaptive.models import fingerprint, loading
-from tff_adaptive.runs import resuming
-from tff_adaptive.runs.config import Config, for_hashing
+from tff_adaptive.privacy.plan import REGROUPED
+from tff_adaptive.runs import lineage, resuming, scopes
+from tff_adaptive.runs.config import Config
 from tff_adaptive.runs.folder import Record
 from tff_adaptive.runs.planning import Schedule, make_schedule
 from tff_adaptive.runs.starting_model import StartingModel, starting_model
-from tff_adaptive.settings import Role
+from tff_adaptive.tasks import objectives
+from tff_adaptive.tasks.task import Task
 
 
 @dataclasses.dataclass(frozen=True)
 class Code:
-    """What Python callers can give and flags cannot."""
+    """What Python callers can give and flags cannot.
+
+    Attributes:
+      instrument: Changes the finished algorithm and the feed before the round is composed.
+    """
 
     builder: loading.Builder | None = None
-    loss: Callable[[Any, Any], Any] = cross_entropy
-    metrics: Sequence[tf.keras.metrics.Metric] = ()
+    algorithm: Algorithm | None = None
+    loss: Any = None
+    metrics: Sequence[Any] = ()
+    instrument: Callable[[Algorithm, ArrayFeed], tuple[Algorithm, ArrayFeed]] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """A run that is ready to train. `notes` are sentences for the user and the privacy report."""
+    """A run that is ready to train.
+
+    Attributes:
+      own_algorithm: The parts that the algorithm brings, without those that the flags choose.
+      notes: Sentences for the user and the privacy report.
+    """
 
     config: Config
     population: Population
-    code: Code
+    division: lineage.Division
     start: StartingModel
-    trace: Trace
+    loss: objectives.Loss
+    metrics: Sequence[objectives.Metric]
+    own_algorithm: Algorithm
     schedule: Schedule
+    process: tff.learning.templates.LearningProcess
     record: Record
     notes: tuple[str, ...]
 
@@ -49,60 +70,144 @@ class Setup:
     def secret(self) -> bytes:
         return bytes.fromhex(self.record.secret)
 
+    @property
+    def model(self) -> tf.keras.Model:
+        return self.start.wired.keras
+
+    @property
+    def task(self) -> Task:
+        return self.start.wired.task
+
+    @property
+    def has_private_aggregator(self) -> bool:
+        """Whether updates go through the plan's aggregator, with or without noise."""
+        return _other_aggregator(self.config, self.own_algorithm) is None
+
 
 def set_up(config: Config, population: Population, code: Code, record: Record | None) -> Setup:
-    """Builds the model and the plan. With a `record`, checks that they are that run's."""
+    """Builds the model, the plan and the round. With a `record`, checks that they are its run's."""
     if record is not None:
         resuming.check_fingerprints(record, {"data": population.sha256}, config)
-        secret = bytes.fromhex(record.secret)
-    elif config.run.seed is not None:
-        secret = resuming.seed_secret(config.run.seed)
-    else:
-        secret = secrets.token_bytes(32)
-
+    secret = _secret(config, record)
     with loading.seeded(derive_key(secret, "initial weights")):
         start = starting_model(config.model, population, code.builder)
-    model, shape = start.model, population.input_shape
-    _check_weight_types(model, config)
-    trace = Trace(model, shape, code.loss)
+    own = code.algorithm or recipes.named_algorithm(config.client)
+    if own.aggregator is not None:
+        config = config.without_private_aggregator()
+
+    model, task, shape = start.wired.keras, start.wired.task, population.input_shape
+    _check_weight_types(model, config, own)
+    loss = objectives.loss_for(task, code.loss or config.model.loss, shape)
+    wanted = [m for m in (*config.model.metrics, *code.metrics) if m != "accuracy"]
+    metrics = [objectives.metric_for(task, metric, shape) for metric in wanted]
+    with user_code.blaming("The model or its loss fails in training"):
+        trace = Trace(start.wired, loss)
     trainable = sum(weight.shape.num_elements() for weight in model.trainable_weights)
     model_bytes = sum(weight.shape.num_elements() * weight.dtype.size for weight in model.weights)
     schedule = make_schedule(config, population, trainable, model_bytes, record)
-    fingerprints = {
+    plan = schedule.plan
+
+    with contextlib.ExitStack() as stack:
+        if config.client.algorithm not in BUILT_IN:
+            stack.enter_context(user_code.blaming(f"--algorithm={config.client.algorithm} failed"))
+        process = _process(config, population, code, own, trace, schedule)
+        fingerprints = {"algorithm": scopes.algorithm_sha256(own, model)}
+    fingerprints |= {
         "data": population.sha256,
-        "model": fingerprint.definition_sha256(model, shape, code.loss),
+        "model": trace.sha256(),
         "devices": schedule.fleet.fingerprint(),
     }
     if config.model.initial_model is not None:
         fingerprints["initial_model"] = fingerprint.weights_sha256(model.get_weights())
-    plan = schedule.plan
     flags = config.flags() | {"clients_per_round": plan.clients_per_round}
-    if record is not None:
+    graphs = list(graph_hash.graphs_of(process.next))
+    division = lineage.Division(population, config.data)
+
+    if record is not None and record.noise_scope is not None:
         resuming.check_fingerprints(record, fingerprints, config)
         record = dataclasses.replace(record, flags=flags)
     else:
-        # A run that cannot repeat would put a seed's noise on other updates each time.
-        salt = "" if trace.is_repeatable else secrets.token_hex(16)
+        if record is not None:
+            _check_version_1(record, fingerprints, config, start, code)
+        scope = scopes.scope(flags, plan, fingerprints, model, graphs)
         record = Record(
             flags=flags,
             secret=secret.hex(),
-            seeded=config.run.seed is not None,
-            scope=_scope(flags, schedule, fingerprints, model) + salt,
+            seeded=record.seeded if record else config.run.seed is not None,
+            scope=record.scope if record else scope,
+            noise_scope=scope,
             fingerprints=fingerprints,
             noise_multiplier=plan.noise_multiplier,
-            rounds_calibrated=plan.rounds,
-            budget=config.privacy.budget,
-            earlier_plans=start.plans_on(population),
+            rounds_calibrated=record.rounds_calibrated if record else plan.rounds,
+            budget=record.budget if record else config.privacy.budget,
+            earlier_plans=start.lineage.plans_on(division) or _plans_of(record),
         )
-    notes = (*population.notes, *start.notes, *_model_notes(trace))
-    return Setup(config, population, code, start, trace, schedule, record, notes)
+    notes = (*population.notes, *start.notes, *_notes(model, own, graphs, record))
+    return Setup(
+        config, population, division, start, loss, metrics, own, schedule, process, record, notes
+    )
 
 
-def _check_weight_types(model: tf.keras.Model, config: Config) -> None:
+def _secret(config: Config, record: Record | None) -> bytes:
+    if record is not None:
+        return bytes.fromhex(record.secret)
+    if config.run.seed is not None:
+        return resuming.seed_secret(config.run.seed)
+    return secrets.token_bytes(32)
+
+
+def _other_aggregator(config: Config, own: Algorithm) -> Any:
+    if own.aggregator is None and config.client.client_weighting == "examples":
+        return recipes.weighted_mean(config.privacy)
+    return own.aggregator
+
+
+def _process(
+    config: Config,
+    population: Population,
+    code: Code,
+    own: Algorithm,
+    trace: Trace,
+    schedule: Schedule,
+) -> tff.learning.templates.LearningProcess:
+    client = config.client
+    algorithm = recipes.completed(own, client, config.server, schedule.plan.rounds)
+    algorithm = dataclasses.replace(algorithm, aggregator=_other_aggregator(config, own))
+    feed = ArrayFeed(population.train.x.dtype, client.batch_size, client.client_epochs)
+    if code.instrument is not None:
+        algorithm, feed = code.instrument(algorithm, feed)
+    return build_learning_process(
+        trace.model_fn,
+        algorithm,
+        plan=schedule.plan if algorithm.aggregator is None else None,
+        steps_per_round=client.steps_per_round if client.bound_clock == "global" else 0,
+        _feed=feed,
+    )
+
+
+def _check_version_1(
+    record: Record, found: dict[str, str], config: Config, start: StartingModel, code: Code
+) -> None:
+    """Version 1 has no fingerprint of the algorithm, and a weaker one of the model."""
+    wired = start.wired
+    loss = code.loss if callable(code.loss) else wired.task.loss
+    found = found | {"model": fingerprint.version_1_sha256(wired.keras, wired.input_shape, loss)}
+    del found["algorithm"]
+    if config.model.loss is not None:
+        raise UserError("--loss cannot be used to resume a run that was started without it.")
+    resuming.check_fingerprints(record, found, config)
+
+
+def _plans_of(record: Record | None) -> list[dict[str, Any]]:
+    return list(map(lineage.with_noise_version, record.earlier_plans)) if record else []
+
+
+def _check_weight_types(model: tf.keras.Model, config: Config, own: Algorithm) -> None:
     """TFF's SGD keeps its momentum as a float32, and cannot multiply any other type by it."""
     server = config.server
     others = [weight for weight in model.trainable_weights if weight.dtype != tf.float32]
-    if others and server.server_momentum and server.server_optimizer in ("sgd", "momentum"):
+    has_momentum = server.server_momentum and server.server_optimizer in ("sgd", "momentum")
+    if others and has_momentum and own.server_optimizer is None:
         raise UserError(
             f"--server_momentum={server.server_momentum} needs float32 weights, and "
             f"{others[0].name} is {others[0].dtype.name}. Change that layer's dtype, or use "
@@ -110,30 +215,23 @@ def _check_weight_types(model: tf.keras.Model, config: Config) -> None:
         )
 
 
-def _scope(
-    flags: dict[str, Any], schedule: Schedule, fingerprints: dict[str, str], model: tf.keras.Model
-) -> str:
-    """Hashes whatever makes one run's rounds differ from another's."""
-    shaping = for_hashing(flags, Role.FILE, Role.LENGTH, Role.BUDGET, Role.OUTPUT)
-    shaping["noise_multiplier"] = schedule.plan.noise_multiplier
-    if flags["server_schedule"] == "cosine":
-        shaping["rounds"] = schedule.plan.rounds
-    weights = fingerprint.weights_sha256(model.get_weights())
-    text = json.dumps([shaping, fingerprints, weights], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()
-
-
-def _model_notes(trace: Trace) -> list[str]:
+def _notes(model: tf.keras.Model, own: Algorithm, graphs: list[Any], record: Record) -> list[str]:
     notes = []
-    layers = trace.model.submodules
-    if any(isinstance(layer, tf.keras.layers.BatchNormalization) for layer in layers):
+    if any(REGROUPED in plan for plan in record.earlier_plans):
+        notes.append(lineage.REGROUPED_NOTE)
+    if own.aggregator is not None:
+        notes.append(
+            "The algorithm has its own aggregator, so this run claims no privacy. Its uploads are "
+            "counted as float32."
+        )
+    if any(isinstance(layer, tf.keras.layers.BatchNormalization) for layer in model.submodules):
         notes.append(
             "Batch normalisation keeps its stored statistics, since clients' own would escape the "
             "guarantee. To normalise while training from scratch, use GroupNormalization."
         )
-    if not trace.is_repeatable:
+    if not scopes.is_repeatable(graphs):
         notes.append(
-            "The model draws from tf.random directly, so a seed or a resume does not repeat it "
-            "exactly. Keras's own random layers do repeat."
+            "The model or the algorithm draws from tf.random or calls Python, so a seed or a "
+            "resume does not repeat it exactly. Keras's own random layers do repeat."
         )
     return notes

@@ -1,179 +1,141 @@
 """The five steps of a round, for one population, model and privacy plan."""
 
 import collections
+import contextlib
 import dataclasses
+import time
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow_federated as tff
 
-from tff_adaptive.aggregation.private import build_private_aggregator, with_keys
-from tff_adaptive.aggregation.weighted_mean import build_weighted_mean
+from tff_adaptive.aggregation.private import with_keys
 from tff_adaptive.datasets.population import Clients
+from tff_adaptive.errors import UserError
 from tff_adaptive.keys import derive_key, generator
-from tff_adaptive.learning import recipes
-from tff_adaptive.learning.client_work import build_fed_work
-from tff_adaptive.learning.feeds import ArrayFeed
-from tff_adaptive.learning.keyed import build_keyed_process
-from tff_adaptive.learning.traced import Trace
+from tff_adaptive.learning.averaging import averaged
 from tff_adaptive.participation.fleet import Outcome
-from tff_adaptive.runs.config import Config
-from tff_adaptive.runs.planning import Schedule
+from tff_adaptive.runs.checkpoints import Progress
+from tff_adaptive.runs.planning import mask_bounds
+from tff_adaptive.runs.round_metrics import RoundMetrics
+from tff_adaptive.runs.setup import Setup
+from tff_adaptive.runtime.choice import running_on
 from tff_adaptive.runtime.cohort import Cohort
 from tff_adaptive.secagg.session import RoundAbandoned
 
 
-class Ticket(NamedTuple):
-    """All that a client is told beside the model: its own keys, and how many were asked."""
+class ClientKeys(NamedTuple):
+    """All that a client is told beside the model: its own keys, and how many were sampled."""
 
     client: int
     shuffle_key: np.ndarray
     model_key: np.ndarray
     aggregation_key: np.ndarray
-    asked: int
+    sampled: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ClientInputs:
-    """Turns a ticket into what `ArrayFeed` takes. It holds no secret."""
+    """Turns a client's keys into what `ArrayFeed` takes. It holds no secret."""
 
     clients: Clients
 
-    def __call__(self, ticket: Ticket) -> Any:
-        x, y = self.clients.examples(ticket.client)
+    def __call__(self, keys: ClientKeys) -> Any:
+        x, y = self.clients.examples(keys.client)
         return collections.OrderedDict(
             x=x,
             y=y,
-            shuffle_key=ticket.shuffle_key,
-            model_key=ticket.model_key,
-            ticket=collections.OrderedDict(key=ticket.aggregation_key, asked=ticket.asked),
+            shuffle_key=keys.shuffle_key,
+            model_key=keys.model_key,
+            ticket=collections.OrderedDict(key=keys.aggregation_key, asked=keys.sampled),
         )
 
 
 class Round(NamedTuple):
-    """A finished round. `figures` are flat and by name."""
+    """A finished round."""
 
     state: Any
     outcome: Outcome
-    figures: dict[str, Any]
+    metrics: RoundMetrics
+    seconds: float
 
 
 class Trainer:
     """Runs rounds. Each follows from the state, its number and the keys, so it can be replayed.
 
     Args:
-      secret: The run's secret.
-      scope: A hash of all that shapes the result. Two different runs with one secret must share
-        neither noise, which would cancel, nor cohorts, whose secrecy the accounting counts on.
+      inputs: Loads a client's input, for a setup whose feed was changed.
     """
 
-    def __init__(
-        self,
-        config: Config,
-        clients: Clients,
-        trace: Trace,
-        schedule: Schedule,
-        secret: bytes,
-        scope: str,
-    ) -> None:
-        self._schedule, self._model = schedule, trace.model
-        self._secret, self._scope = secret, scope
-        self._inputs = ClientInputs(clients)
-        self._weighted = config.client.client_weighting == "examples"
+    def __init__(self, setup: Setup, inputs: Callable[[ClientKeys], Any] | None = None) -> None:
+        self._setup, self.process = setup, setup.process
+        self._inputs = inputs or ClientInputs(setup.population.train)
 
-        work = self._client_work(config, clients, trace)
-        update_type = work.next.type_signature.parameter[1].member.trainable
-        server = recipes.server_optimizer(config.server, schedule.plan.rounds)
-        self.process = build_keyed_process(work, self._aggregator(config, update_type), server)
+    @contextlib.contextmanager
+    def running(self, say: Callable[[str], None]) -> Iterator[None]:
+        """Opens the run's runtime, within which the other methods are called."""
+        with running_on(self._setup.config.runtime, mask_bounds(self._setup.schedule.plan), say):
+            yield
 
-    def _aggregator(
-        self, config: Config, update_type: tff.Type
-    ) -> tff.templates.AggregationProcess:
-        if self._weighted:
-            return build_weighted_mean(config.privacy, update_type)
-        return build_private_aggregator(self._schedule.plan).create_keyed(update_type)
-
-    def _client_work(
-        self, config: Config, clients: Clients, trace: Trace
-    ) -> tff.templates.MeasuredProcess:
-        settings = config.client
-        return build_fed_work(
-            trace.model_fn,
-            recipes.client_optimizer(settings),
-            ArrayFeed(clients.x.dtype, settings.batch_size, settings.client_epochs),
-            settings.steps_per_round if settings.bound_clock == "global" else 0,
-            self._weighted,
-        )
-
-    def initial_state(self) -> Any:
-        """Returns the state before round 1, with the model's present weights."""
-        state = self.process.initialize()
+    def start(self) -> Progress:
+        """Returns the progress before round 1, with the model's present weights."""
+        model = self._setup.model
         weights = tff.learning.models.ModelWeights(
-            [variable.numpy() for variable in self._model.trainable_variables],
-            [variable.numpy() for variable in self._model.non_trainable_variables],
+            [variable.numpy() for variable in model.trainable_variables],
+            [variable.numpy() for variable in model.non_trainable_variables],
         )
-        return state._replace(global_model_weights=weights)
+        state = self.process.initialize()._replace(global_model_weights=weights)
+        return Progress(0, state, list(weights.trainable), {})
+
+    def advance(self, progress: Progress) -> tuple[Round, Progress]:
+        """Runs the next round, and averages its weights into those to export."""
+        number = progress.round + 1
+        played = self.round(progress.state, number)
+        latest = played.state.global_model_weights.trainable
+        if not all(np.isfinite(weight).all() for weight in latest):
+            raise UserError(
+                f"Training diverged in round {number}: the weights are no longer finite. Lower "
+                "--server_learning_rate or --client_learning_rate."
+            )
+        weights = averaged(self._setup.config.server, progress.weights, latest, number)
+        return played, dataclasses.replace(
+            progress, round=number, state=played.state, weights=weights
+        )
 
     def round(self, state: Any, number: int) -> Round:
         """Runs round `number`, counted from 1."""
-        plan, fleet = self._schedule.plan, self._schedule.fleet
-        asked = plan.sample(self._key("sampling", number))
-        outcome = fleet.play(number - 1, asked, generator(self._key("devices", number)))
+        began = time.perf_counter()
+        plan, fleet = self._setup.schedule.plan, self._setup.schedule.fleet
+        sampled = plan.sample(self._key("sampling", number))
+        outcome = fleet.play(number - 1, sampled, generator(self._key("devices", number)))
         reported, dropped = len(outcome.reported), len(outcome.dropped)
-        tickets = [self._ticket(number, int(client), len(asked)) for client in outcome.reported]
-        if not self._weighted:
-            keys = self._key("noise", number), self._key("public", number)
-            state = state._replace(aggregator=with_keys(state.aggregator, *keys))
+        keys = [self._client_keys(number, int(each), len(sampled)) for each in outcome.reported]
+        if self._setup.has_private_aggregator:
+            server_keys = self._noise_key("noise", number), self._key("public", number)
+            state = state._replace(aggregator=with_keys(state.aggregator, *server_keys))
 
         abandoned = plan.abandons(reported + dropped, reported)
         if not abandoned:
             try:
-                state, metrics = self.process.next(state, Cohort(self._inputs, tickets, dropped))
+                state, measured = self.process.next(state, Cohort(self._inputs, keys, dropped))
             except RoundAbandoned:
                 abandoned = True
         if abandoned:  # It still adds noise, is charged, and is never retried.
-            state, metrics = self.process.next(state, Cohort(self._inputs, []))
-        return Round(state, outcome, self._figures(metrics, outcome, abandoned))
+            state, measured = self.process.next(state, Cohort(self._inputs, []))
+        metrics = RoundMetrics.of(self._setup, measured, outcome, abandoned)
+        return Round(state, outcome, metrics, time.perf_counter() - began)
 
     def _key(self, *purpose: str | int) -> np.ndarray:
-        return derive_key(self._secret, self._scope, *purpose)
+        return derive_key(self._setup.secret, self._setup.record.scope, *purpose)
 
-    def _ticket(self, number: int, client: int, asked: int) -> Ticket:
-        shuffle, model, aggregation = (
-            self._key(use, number, client) for use in ("shuffling", "dropout", "aggregation")
-        )
-        return Ticket(client, shuffle, model, aggregation, asked)
+    def _noise_key(self, *purpose: str | int) -> np.ndarray:
+        if not self._setup.schedule.plan.is_private:
+            return self._key(*purpose)
+        assert self._setup.record.noise_scope is not None
+        return derive_key(self._setup.secret, self._setup.record.noise_scope, *purpose)
 
-    def _figures(self, metrics: Any, outcome: Outcome, abandoned: bool) -> dict[str, Any]:
-        work, aggregator = metrics["client_work"], metrics["aggregator"]
-        upload, download = self._schedule.traffic.of_round(
-            len(outcome.reported), len(outcome.dropped)
-        )
-        figures = {
-            "train_loss": work["train"]["loss"],
-            "train_accuracy": work["train"]["accuracy"],
-            "clients": len(outcome.reported),
-            "non_finite_clients": work["non_finite_clients"],
-            "upload_bytes": upload,
-            "download_bytes": download,
-        }
-        if figures["clients"] and not abandoned:
-            figures |= work["optimizer"]
-        if self._schedule.plan.secure_aggregation:
-            figures["abandoned"] = abandoned
-        if self._weighted:
-            if "clipping_norm" in aggregator:
-                figures["clip_norm"] = aggregator["clipping_norm"]
-                figures["clipped_fraction"] = aggregator["clipped_count"] / max(
-                    figures["clients"], 1
-                )
-            return figures
-        private, exact = dict(aggregator["private"]), aggregator["unprotected"]
-        if "clipped_fraction" in private:
-            private["noised_clipped_fraction"] = private.pop("clipped_fraction")
-        if self._schedule.plan.compression_bits:
-            saved = exact["upload_bytes"] - exact["entropy_coded_bytes"]
-            figures["entropy_coded_upload_bytes"] = upload - saved
-        return (
-            figures | private | {name: exact[name] for name in ("update_norm", "clipped_fraction")}
-        )
+    def _client_keys(self, number: int, client: int, sampled: int) -> ClientKeys:
+        shuffle, model = (self._key(use, number, client) for use in ("shuffling", "dropout"))
+        aggregation = self._noise_key("aggregation", number, client)
+        return ClientKeys(client, shuffle, model, aggregation, sampled)

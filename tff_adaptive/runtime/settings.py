@@ -24,6 +24,7 @@ class RuntimeSettings(Settings):
         at_least=1,
         at_most=10_000,
         role=Role.INCIDENTAL,
+        needs=[not_with("runtime", "tff")],
     )
     ray_address: str | None = setting(
         None,

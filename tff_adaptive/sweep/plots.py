@@ -13,8 +13,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from tff_adaptive.evaluation.fonts import fonts_for
 from tff_adaptive.files import replacing
+from tff_adaptive.fonts import fonts_for
 from tff_adaptive.sweep.charts import Chart, Line
 from tff_adaptive.text_tables import one_line
 

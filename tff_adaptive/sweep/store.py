@@ -11,7 +11,7 @@ from tff_adaptive.datasets.load import load_population
 from tff_adaptive.datasets.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.runs import folder
-from tff_adaptive.runs.config import FLAGS, Config, for_hashing
+from tff_adaptive.runs.config import FLAGS, NAMING_FUNCTIONS, Config, for_hashing
 from tff_adaptive.settings import Role
 from tff_adaptive.sweep.grid import Arm, Configuration, Sweep
 
@@ -48,7 +48,8 @@ def with_names(sweep: Sweep) -> Sweep:
         }
         text = json.dumps(flags | {"data": data_sha256}, sort_keys=True)
         digest = hashlib.sha256(text.encode()).hexdigest()[:12]
-        return dataclasses.replace(configuration, name=f"{config.client.algorithm}-{digest}")
+        method = config.client.algorithm.rpartition(":")[2]
+        return dataclasses.replace(configuration, name=f"{method}-{digest}")
 
     arms = [
         dataclasses.replace(arm, configurations=[named(arm, c) for c in arm.configurations])
@@ -61,8 +62,11 @@ def _content(name: str, value: str | None) -> Any:
     """Returns a hash in place of a path, which the settings always hold as absolute."""
     if value is None or not value.startswith("/"):
         return value
-    place, _, function = value.rpartition(":") if name == "model" else (value, "", "")
-    path = Path(place) / folder.MODEL if Path(place).is_dir() else Path(place)
+    place, _, function = value.rpartition(":") if name in NAMING_FUNCTIONS else (value, "", "")
+    path = Path(place)
+    if path.is_dir():
+        saved_model = path / "variables" / "variables.index"  # It has the weights' checksums.
+        path = saved_model if saved_model.exists() else path / folder.MODEL
     try:
         return hashlib.sha256(path.read_bytes()).hexdigest(), function
     except OSError as error:

@@ -4,6 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tff_adaptive import keras_internals
+
 layers = tf.keras.layers
 
 # Stock layers that draw no randomness and treat each example alone. Batch normalisation is among
@@ -28,9 +30,9 @@ _GRAPHS = ("Functional", "Sequential")
 
 
 def split(model: tf.keras.Model) -> tuple[tf.keras.Model, tf.keras.Model] | None:
-    """Returns a frozen front end and the rest, which share their layers with `model`.
+    """Returns a frozen feature extractor and the rest, which share their layers with `model`.
 
-    There is a split only if the front end has weights and gives one float32 tensor, no larger than
+    There is a split only if the extractor has weights and gives one float32 tensor, no larger than
     its input, since a client holds that tensor for all its examples.
     """
     if not (_is_graph(model) and len(model.inputs) == len(model.outputs) == 1):
@@ -38,30 +40,30 @@ def split(model: tf.keras.Model) -> tuple[tf.keras.Model, tf.keras.Model] | None
     (inputs,), (outputs,) = model.inputs, model.outputs
     fixed, rest = {id(inputs)}, set()
     handed_on: dict[int, Any] = {}
-    for depth in sorted(model._nodes_by_depth, reverse=True):
-        for node in model._nodes_by_depth[depth]:
-            known = {id(tensor): tensor for tensor in node.keras_inputs if id(tensor) in fixed}
-            if all(id(tensor) in fixed for tensor in node.keras_inputs) and _is_fixed(node.layer):
-                fixed.update(map(id, tf.nest.flatten(node.outputs)))
-            else:
-                handed_on |= known
-                rest.add(node.layer)
+    for node in keras_internals.calls_in_order(model) or ():
+        known = {id(tensor): tensor for tensor in node.keras_inputs if id(tensor) in fixed}
+        if all(id(tensor) in fixed for tensor in node.keras_inputs) and _is_fixed(node.layer):
+            fixed.update(map(id, tf.nest.flatten(node.outputs)))
+        else:
+            handed_on |= known
+            rest.add(node.layer)
     if len(handed_on) != 1 or id(outputs) in fixed:
         return None
     (features,) = handed_on.values()
     size, limit = (tensor.shape[1:].num_elements() for tensor in (features, inputs))
     if features is inputs or features.dtype != tf.float32 or not (size and limit and size <= limit):
         return None
-    front = tf.keras.Model(inputs, features, name="front_end")
-    if not front.weights:
+    extractor = tf.keras.Model(inputs, features, name="feature_extractor")
+    if not extractor.weights:
         return None
     back = tf.keras.Model(features, outputs, name="trained_part")
     # A layer that only adds a loss lies on no path to the output.
-    return (front, back) if rest <= set(back.layers) else None
+    return (extractor, back) if rest <= set(back.layers) else None
 
 
 def _is_graph(layer: Any) -> bool:
-    return _is_stock(layer) and type(layer).__name__ in _GRAPHS and layer._is_graph_network
+    is_model = _is_stock(layer) and type(layer).__name__ in _GRAPHS
+    return is_model and keras_internals.calls_in_order(layer) is not None
 
 
 def _is_stock(layer: Any) -> bool:
@@ -74,4 +76,6 @@ def _is_fixed(layer: Any) -> bool:
     if _is_graph(layer):
         return all(map(_is_fixed, layer.layers))
     in_package = _is_stock(layer) and type(layer).__module__.split(".")[-2] in _PLAIN_PACKAGES
-    return type(layer) in _PLAIN_TYPES or (in_package and len(list(layer._flatten_layers())) == 1)
+    return type(layer) in _PLAIN_TYPES or (
+        in_package and len(keras_internals.all_layers(layer)) == 1
+    )

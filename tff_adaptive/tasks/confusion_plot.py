@@ -8,8 +8,8 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from tff_adaptive.evaluation.fonts import fonts_for
 from tff_adaptive.files import replacing
+from tff_adaptive.fonts import fonts_for
 
 # With more classes than this, a cell is smaller than a pixel.
 MOST_CLASSES = 1000

@@ -1,13 +1,15 @@
-"""A frozen front end is found only where it is safe, and running it first changes nothing."""
+"""A frozen feature extractor is found only where safe, and running it first changes nothing."""
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from tff_adaptive.evaluation.evaluator import cross_entropy
-from tff_adaptive.learning import front_end
+from tff_adaptive.learning import frozen_features
 from tff_adaptive.learning.feeds import ArrayFeed
 from tff_adaptive.learning.traced import Trace
+from tff_adaptive.tasks.classification import Classification
+from tff_adaptive.tasks.objectives import loss_for
+from tff_adaptive.tasks.wiring import wire
 
 layers = tf.keras.layers
 
@@ -63,10 +65,10 @@ def centring():
         (with_added_loss, None),
     ],
 )
-def test_the_front_end_stops_at_what_trains_draws_or_mixes_examples(build, features):
+def test_the_extractor_stops_at_what_trains_draws_or_mixes_examples(build, features):
     model = build()
     config = model.to_json()
-    parts = front_end.split(model)
+    parts = frozen_features.split(model)
     assert (parts and parts[0].output_shape[1]) == features
     assert model.to_json() == config
 
@@ -75,7 +77,8 @@ def test_the_front_end_stops_at_what_trains_draws_or_mixes_examples(build, featu
 def test_every_batch_has_the_whole_models_loss(count):
     tf.keras.utils.set_random_seed(0)
     model = with_backbone()
-    trace = Trace(model, (6,), cross_entropy)
+    task = Classification(("a", "b", "c"))
+    trace = Trace(wire(model, task, (6,)), loss_for(task, None, (6,)))
     copy = trace.model_fn()
     for mine, theirs in zip(
         copy.trainable_variables + copy.non_trainable_variables,
@@ -94,18 +97,21 @@ def test_every_batch_has_the_whole_models_loss(count):
 
         def run(x, y):
             client = {"x": x, "y": y, "shuffle_key": key, "model_key": key}
-            return ArrayFeed(np.uint8, 50, 2).fold(client, 1.0, step, front)
+            feed = ArrayFeed(np.uint8, 50, 2)
+            return feed.fold(feed.prepare(client, front), 1.0, step)
 
         return float(tf.function(run, specs, autograph=False)(x, y.astype(np.int32)))
 
     def keras_loss(batch):
         logits = model(batch["x"], training=True)
-        return tf.reduce_mean(cross_entropy(batch["y"], logits)) + tf.add_n(model.losses)
+        return tf.reduce_mean(
+            tf.losses.sparse_categorical_crossentropy(batch["y"], logits, True)
+        ) + tf.add_n(model.losses)
 
     def traced_loss(batch):
         return copy.forward_pass(batch).loss
 
-    assert copy.front_end is not None
+    assert copy.frozen_features is not None
     expected = pytest.approx(total(keras_loss, None), rel=1e-5)
-    assert total(traced_loss, copy.front_end) == expected
+    assert total(traced_loss, copy.frozen_features) == expected
     assert total(traced_loss, None) == expected

@@ -1,13 +1,12 @@
 """Fadabound, Fadam and FedAvg as standard `LearningProcess`es over one dataset per client."""
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-import numpy as np
 import tensorflow_federated as tff
 
-from tff_adaptive.aggregation.private import build_private_aggregator
-from tff_adaptive.learning.client_work import build_client_work
-from tff_adaptive.learning.functional import ModelFn, as_model_fn
+from tff_adaptive.learning.algorithm import Algorithm
+from tff_adaptive.learning.composer import build_learning_process
+from tff_adaptive.learning.functional import ModelFn
 from tff_adaptive.learning.recipes import client_adam
 from tff_adaptive.learning.steppers import ClientOptimizer
 from tff_adaptive.optimizers.keras_adabound import AdaBound
@@ -92,32 +91,8 @@ def build_fedavg(
       aggregator: In place of a plan. The default is the unweighted mean. A weighted factory
         weighs clients by their number of examples.
     """
-    if plan is not None:
-        if aggregator is not None:
-            raise ValueError(
-                "Give `plan` or `aggregator`, not both: a plan has its own aggregator."
-            )
-        aggregator = build_private_aggregator(plan)
-    weighted = isinstance(aggregator, tff.aggregators.WeightedAggregationFactory)
-    if aggregator is None:
-        aggregator = tff.aggregators.MeanFactory(no_nan_division=True)
-    elif not weighted:
-        aggregator = tff.aggregators.as_weighted_aggregator(aggregator)
-    work = build_client_work(
-        model_fn, client_optimizer, steps_per_round=steps_per_round, weight_by_examples=weighted
+    server_optimizer = server_optimizer or tff.learning.optimizers.build_sgdm(1.0)
+    algorithm = Algorithm(
+        client_optimizer, server_optimizer=server_optimizer, aggregator=aggregator
     )
-
-    @tff.tensorflow.computation
-    def initial_weights() -> Any:
-        return tff.learning.models.ModelWeights.from_model(as_model_fn(model_fn)())
-
-    weights_type = initial_weights.type_signature.result
-    return tff.learning.templates.compose_learning_process(
-        initial_weights,
-        tff.learning.templates.build_broadcast_process(weights_type),
-        work,
-        aggregator.create(weights_type.trainable, tff.TensorType(np.float32)),
-        tff.learning.templates.build_apply_optimizer_finalizer(
-            server_optimizer or tff.learning.optimizers.build_sgdm(1.0), weights_type
-        ),
-    )
+    return build_learning_process(model_fn, algorithm, plan=plan, steps_per_round=steps_per_round)

@@ -1,0 +1,158 @@
+"""The one composer: a model, an algorithm and a privacy plan become a `LearningProcess`.
+
+TFF's own composer takes only datasets, hands the aggregator nothing but updates, and tells clients
+nothing of the clip norm. This one has the same four slots, state and metrics without those limits.
+"""
+
+import collections
+import dataclasses
+from typing import Any
+
+import numpy as np
+import tensorflow_federated as tff
+
+from tff_adaptive import user_code
+from tff_adaptive.aggregation.private import build_private_aggregator
+from tff_adaptive.learning import recipes
+from tff_adaptive.learning.algorithm import Algorithm
+from tff_adaptive.learning.client_work import ClientWork
+from tff_adaptive.learning.constraints import constrained
+from tff_adaptive.learning.feeds import DatasetFeed, Feed
+from tff_adaptive.learning.functional import ModelFn, as_model_fn
+from tff_adaptive.learning.settings import ClientSettings, ServerSettings
+from tff_adaptive.privacy.plan import PrivacyPlan
+
+OrderedDict = collections.OrderedDict
+templates = tff.learning.templates
+
+
+def build_learning_process(
+    model_fn: ModelFn,
+    algorithm: Algorithm,
+    *,
+    plan: PrivacyPlan | None = None,
+    steps_per_round: int = 10,
+    _feed: Feed | None = None,
+) -> tff.learning.templates.LearningProcess:
+    """Returns the round that `bin/train.py` runs, for a model and a loop of your own.
+
+    Its `next` has the type `<state@SERVER, {dataset}@CLIENTS> -> <state@SERVER, metrics@SERVER>`,
+    and runs on stock TFF.
+
+    Args:
+      model_fn: A function that returns a new `VariableModel`, or a `FunctionalModel`.
+      algorithm: An optimizer that it leaves out is the one that the flags default to.
+      plan: Makes the process private, provided that every round's clients are `plan.sample()`.
+        Without a plan or an aggregator, the server takes the unweighted mean of the updates.
+      steps_per_round: How far the bound clock advances each round, if clients use AdaBound.
+    """
+    if not isinstance(algorithm, Algorithm):
+        raise TypeError(f"algorithm must be a tff_adaptive.Algorithm, not {algorithm!r}.")
+    if plan is not None and algorithm.aggregator is not None:
+        raise ValueError("Give `plan` or `aggregator`, not both: a plan has its own aggregator.")
+    algorithm = recipes.completed(algorithm, ClientSettings(), ServerSettings(), rounds=1)
+    feed = _feed or DatasetFeed()
+    weighted = isinstance(algorithm.aggregator, tff.aggregators.WeightedAggregationFactory)
+
+    work = ClientWork(model_fn, algorithm, feed, steps_per_round, weighted)
+    distributor = templates.build_broadcast_process(work.weights_type)
+    aggregator = _Aggregator.of(algorithm, plan, work.weights_type.trainable, feed.has_keys)
+    with user_code.blaming("The server optimizer failed"):
+        finalizer = templates.build_apply_optimizer_finalizer(
+            constrained(algorithm.server_optimizer, work.constraints), work.weights_type
+        )
+
+    @tff.tensorflow.computation
+    def initial_weights() -> Any:
+        return tff.learning.models.ModelWeights.from_model(as_model_fn(model_fn)())
+
+    @tff.federated_computation
+    def initialize() -> Any:
+        states = (slot.initialize() for slot in (distributor, work, aggregator.process, finalizer))
+        weights = tff.federated_eval(initial_weights, tff.SERVER)
+        return tff.federated_zip(templates.LearningAlgorithmState(weights, *states))
+
+    @tff.federated_computation(
+        initialize.type_signature.result, tff.FederatedType(work.input_type, tff.CLIENTS)
+    )
+    def next_round(state: Any, client_data: Any) -> Any:
+        sent = distributor.next(state.distributor, state.global_model_weights)
+        clips = plan is not None and plan.clipping != "none"
+        clip_norm = state.aggregator.clip_norm if clips else None
+        trained = work.next(state.client_work, sent.result, client_data, clip_norm)
+        mean = aggregator.next(state.aggregator, trained.result, client_data)
+        stepped = finalizer.next(state.finalizer, state.global_model_weights, mean.result)
+
+        slots = OrderedDict(
+            distributor=sent, client_work=trained, aggregator=mean, finalizer=stepped
+        )
+        states = (output.state for output in slots.values())
+        metrics = OrderedDict((name, output.measurements) for name, output in slots.items())
+        return templates.LearningProcessOutput(
+            tff.federated_zip(templates.LearningAlgorithmState(stepped.result, *states)),
+            tff.federated_zip(metrics),
+        )
+
+    return _with_accessors(initialize, next_round, finalizer)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Aggregator:
+    """A process that takes, beside the updates, their weights, clients' keys, or nothing."""
+
+    process: tff.templates.AggregationProcess
+    keyed: bool = False
+
+    @staticmethod
+    def of(
+        algorithm: Algorithm, plan: PrivacyPlan | None, update_type: tff.Type, keyed: bool
+    ) -> "_Aggregator":
+        if plan is not None:
+            return _Aggregator(
+                build_private_aggregator(plan).create(update_type, keyed=keyed), keyed
+            )
+        given = algorithm.aggregator or tff.aggregators.MeanFactory(no_nan_division=True)
+        if isinstance(given, tff.aggregators.WeightedAggregationFactory):
+            return _Aggregator(given.create(update_type, tff.TensorType(np.float32)))
+        if not isinstance(given, tff.aggregators.UnweightedAggregationFactory):
+            raise TypeError(f"The aggregator must be a TFF aggregation factory, not {given!r}.")
+        return _Aggregator(given.create(update_type))
+
+    def next(self, state: Any, result: Any, client_data: Any) -> Any:
+        if self.keyed:
+            return self.process.next(state, result.update, client_data.ticket)
+        weights = (result.update_weight,) if self.process.is_weighted else ()
+        return self.process.next(state, result.update, *weights)
+
+
+def _with_accessors(
+    initialize: tff.Computation, next_round: tff.Computation, finalizer: Any
+) -> tff.learning.templates.LearningProcess:
+    state_type = initialize.type_signature.result.member
+
+    @tff.tensorflow.computation(state_type)
+    def get_weights(state: Any) -> Any:
+        return state.global_model_weights
+
+    @tff.tensorflow.computation(state_type, state_type.global_model_weights)
+    def set_weights(state: Any, model_weights: Any) -> Any:
+        return state._replace(global_model_weights=model_weights)
+
+    @tff.tensorflow.computation(state_type)
+    def get_hparams(state: Any) -> OrderedDict[str, Any]:
+        server = finalizer.get_hparams(state.finalizer)
+        return OrderedDict(client_work=OrderedDict(), finalizer=server)
+
+    @tff.tensorflow.computation(state_type, get_hparams.type_signature.result)
+    def set_hparams(state: Any, hparams: Any) -> Any:
+        server = finalizer.set_hparams(state.finalizer, hparams["finalizer"])
+        return state._replace(finalizer=server)
+
+    return templates.LearningProcess(
+        initialize,
+        next_round,
+        get_weights,
+        set_weights,
+        get_hparams_fn=get_hparams,
+        set_hparams_fn=set_hparams,
+    )

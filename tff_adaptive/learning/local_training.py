@@ -1,0 +1,114 @@
+"""One client's training, in plain TensorFlow."""
+
+import collections
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from tff_adaptive.learning import parts
+from tff_adaptive.learning.algorithm import Algorithm
+from tff_adaptive.learning.feeds import Feed
+from tff_adaptive.learning.parts import Client, Tensors
+from tff_adaptive.learning.steppers import build_stepper
+
+
+class LocalTraining:
+    """Make it outside `tf.function`, and call `run` inside."""
+
+    def __init__(
+        self, model: Any, algorithm: Algorithm, feed: Feed, weight_by_examples: bool
+    ) -> None:
+        self._model, self._algorithm, self._feed = model, algorithm, feed
+        self._weight_by_examples = weight_by_examples
+        self._variables = tff.learning.models.ModelWeights.from_model(model)
+        self._trainable = tf.nest.flatten(self._variables.trainable)
+        if not self._trainable:
+            raise ValueError("The model has no trainable weights.")
+        self._stepper = build_stepper(algorithm.client_optimizer, self._trainable)
+
+    def run(self, clock_offset: Any, clip_norm: Any, weights: Any, client_input: Any) -> Any:
+        """Returns the client's `ClientResult`, and its terms of the round's sums of metrics."""
+        algorithm, sent = self._algorithm, tf.nest.flatten(weights.trainable)
+        _assign(tf.nest.flatten(self._variables), tf.nest.flatten(weights))
+        batches = self._feed.prepare(client_input, getattr(self._model, "frozen_features", None))
+
+        def view(gradient: Callable[[], Tensors], examples_seen: Any) -> Client:
+            gradient_at = functools.partial(self._gradient_at, gradient)
+            seed = parts.seeds(lambda: self._feed.key(client_input), examples_seen)
+            return Client(_read(self._trainable), sent, clip_norm, gradient_at, seed)
+
+        def step(state: tuple[tf.Tensor, Any], batch: Any) -> tuple[tf.Tensor, Any]:
+            examples, optimizer_state = state
+            gradient, count = self._gradient(batch)
+            if algorithm.gradient_transform or algorithm.client_penalty:
+                client = view(lambda: self._gradient(batch)[0], examples + count)
+                gradient = parts.step_gradient(algorithm, gradient, client)
+            return examples + count, self._stepper.step(optimizer_state, gradient)
+
+        examples, _ = self._feed.fold(batches, (0.0, self._stepper.start(clock_offset)), step)
+        update = [a - b for a, b in zip(sent, self._trainable, strict=True)]
+        trained_client = view(lambda: self._mean_gradient(batches), 0)
+        update = parts.transformed_update(algorithm, update, trained_client)
+
+        squares = [tf.cast(tf.nn.l2_loss(part), tf.float32) for part in update]
+        finite = tf.math.is_finite(2 * tf.add_n(squares))
+        trained = finite & (examples > 0)
+        counts = collections.OrderedDict(
+            metrics=_zero_unless(finite, self._model.report_local_unfinalized_metrics()),
+            optimizer=_zero_unless(trained, self._stepper.report()),
+            trained=tf.cast(trained, tf.float32),
+            non_finite=tf.cast(~finite, tf.int32),
+        )
+        if algorithm.client_scalars:
+            own = parts.scalars(algorithm, update, trained_client)
+            counts["scalars"] = _zero_unless(trained, own)
+        weight = tf.where(finite, examples if self._weight_by_examples else 1.0, 0.0)
+        update = tf.cond(finite, lambda: update, lambda: list(map(tf.zeros_like, update)))
+        update, weight = self._feed.finish(client_input, update, weight, clip_norm)
+        packed = tf.nest.pack_sequence_as(weights.trainable, update)
+        return tff.learning.templates.ClientResult(packed, weight), counts
+
+    def _gradient(self, batch: Any) -> tuple[list[Any], tf.Tensor]:
+        """Returns the gradient of a batch's loss at the present weights, and the batch's size."""
+        with tf.GradientTape() as tape:
+            output = self._model.forward_pass(batch, training=True)
+        count = output.num_examples
+        if count is None:
+            count = tf.shape(tf.nest.flatten(output.predictions)[0])[0]
+        return tape.gradient(output.loss, self._trainable), tf.cast(count, tf.float32)
+
+    def _mean_gradient(self, batches: Any) -> Tensors:
+        def add(state: tuple[Tensors, tf.Tensor], batch: Any) -> tuple[Tensors, tf.Tensor]:
+            gradient, count = self._gradient(batch)
+            pairs = zip(state[0], parts.dense(gradient, self._trainable), strict=True)
+            return [total + g * tf.cast(count, g.dtype) for total, g in pairs], state[1] + count
+
+        zeros = [tf.zeros(variable.shape, variable.dtype) for variable in self._trainable]
+        totals, count = self._feed.fold(batches, (zeros, 0.0), add)
+        return [total / tf.cast(tf.maximum(count, 1), total.dtype) for total in totals]
+
+    def _gradient_at(self, gradient: Callable[[], Tensors], weights: Sequence[Any]) -> Tensors:
+        """Returns `gradient()` at other weights, and leaves the model and its metrics as found."""
+        variables = [*tf.nest.flatten(self._variables), *self._model.local_variables]
+        before = _read(variables)
+        _assign(self._trainable, weights)
+        found = parts.dense(gradient(), self._trainable)
+        with tf.control_dependencies(found):
+            _assign(variables, before)
+        return list(map(tf.stop_gradient, found))
+
+
+def _read(variables: Sequence[tf.Variable]) -> Tensors:
+    return [tf.convert_to_tensor(variable) for variable in variables]
+
+
+def _assign(variables: Sequence[tf.Variable], values: Sequence[Any]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)
+
+
+def _zero_unless(condition: tf.Tensor, structure: Any) -> Any:
+    return tf.nest.map_structure(lambda x: tf.where(condition, x, tf.zeros_like(x)), structure)

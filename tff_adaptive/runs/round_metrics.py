@@ -1,0 +1,80 @@
+"""What one round measured, as a typed record."""
+
+import dataclasses
+from typing import Any
+
+from tff_adaptive.participation.fleet import Outcome
+from tff_adaptive.runs.setup import Setup
+
+
+@dataclasses.dataclass(frozen=True)
+class RoundMetrics:
+    """None stands for what this run does not measure.
+
+    The guarantee covers `clip_norm`, `noise_stddev` and `noised_clipped_fraction`, and no other.
+
+    Attributes:
+      optimizer: Means over clients of AdaBound's bounds, and of the shares of weights at them.
+      scalars: Means over clients of the algorithm's own scalars.
+    """
+
+    train_loss: float
+    train_accuracy: float | None
+    clients: int
+    non_finite_clients: int
+    upload_bytes: int
+    download_bytes: int
+    entropy_coded_upload_bytes: int | None = None
+    abandoned: bool | None = None
+    clip_norm: float | None = None
+    noise_stddev: float | None = None
+    noised_clipped_fraction: float | None = None
+    update_norm: float | None = None
+    clipped_fraction: float | None = None
+    optimizer: dict[str, float] = dataclasses.field(default_factory=dict)
+    scalars: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    @staticmethod
+    def of(setup: Setup, measured: Any, outcome: Outcome, abandoned: bool) -> "RoundMetrics":
+        """Reads the measurements of the learning process."""
+        work, plan, clients = measured["client_work"], setup.schedule.plan, len(outcome.reported)
+        upload, download = setup.schedule.traffic.of_round(clients, len(outcome.dropped))
+        anyone_trained = clients and not abandoned
+        return RoundMetrics(
+            train_loss=work["train"]["loss"],
+            train_accuracy=work["train"]["accuracy"] if setup.task.link else None,
+            clients=clients,
+            non_finite_clients=work["non_finite_clients"],
+            upload_bytes=upload,
+            download_bytes=download,
+            abandoned=abandoned if plan.secure_aggregation else None,
+            optimizer=dict(work["optimizer"]) if anyone_trained else {},
+            scalars=dict(work.get("scalars", {})) if anyone_trained else {},
+            **_of_aggregator(setup, measured["aggregator"], clients, upload),
+        )
+
+    def by_name(self) -> dict[str, Any]:
+        """Returns the entries of a line of `metrics.jsonl`."""
+        named = {name: value for name, value in vars(self).items() if value is not None}
+        scalars = {f"client_{name}": value for name, value in named.pop("scalars").items()}
+        optimizer = named.pop("optimizer")
+        return named | optimizer | scalars
+
+
+def _of_aggregator(setup: Setup, measured: Any, clients: int, upload: int) -> dict[str, Any]:
+    if not setup.has_private_aggregator:
+        if setup.schedule.plan.clipping == "none":
+            return {}
+        clipped = measured["clipped_count"] / max(clients, 1)
+        return {"clip_norm": measured["clipping_norm"], "clipped_fraction": clipped}
+    private, exact = measured["private"], measured["unprotected"]
+    saved = exact["upload_bytes"] - exact["entropy_coded_bytes"]
+    compresses = setup.schedule.plan.compression_bits
+    return {
+        "clip_norm": private.get("clip_norm"),
+        "noise_stddev": private.get("noise_stddev"),
+        "noised_clipped_fraction": private.get("clipped_fraction"),
+        "update_norm": exact["update_norm"],
+        "clipped_fraction": exact["clipped_fraction"],
+        "entropy_coded_upload_bytes": upload - saved if compresses else None,
+    }

@@ -1,0 +1,8 @@
+"""The tasks, by their value of `--task`."""
+
+from tff_adaptive.tasks.classification import Classification
+from tff_adaptive.tasks.task import Task
+
+TASKS: dict[str, type[Task]] = {
+    "classification": Classification,
+}

@@ -1,0 +1,95 @@
+"""Finds the functions that flags name, and reports their faults with the user's own line."""
+
+import contextlib
+import hashlib
+import importlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from tff_adaptive.errors import UserError
+
+# A flag's value for an object that only a Python caller can give.
+FROM_PYTHON = "<given from Python>"
+_NOT_THE_USERS = (sys.prefix, sys.base_prefix, str(Path(__file__).parent), "<")
+
+
+def names_a_function(spec: str) -> bool:
+    """Whether `spec` has the form `module:function` or `file.py:function`."""
+    place, _, function = spec.rpartition(":")
+    return bool(place and function)
+
+
+def find_function(flag: str, spec: str) -> Callable[..., Any]:
+    """Imports what `--flag=spec` names."""
+    place, _, name = spec.rpartition(":")
+    with blaming(f"--{flag}={spec} could not be imported"):
+        module = _import(place)
+    if not callable(getattr(module, name, None)):
+        raise UserError(f"--{flag}={spec}: {place} has no function called {name}.")
+    return getattr(module, name)
+
+
+def name_of(function: Any) -> str:
+    """Returns the flag's value that stands for a function given from Python."""
+    return f"{function.__module__}:{getattr(function, '__qualname__', type(function).__name__)}"
+
+
+def place_of(function: Any) -> str:
+    """Returns " (FILE, line N)" where a function is defined, if that is known."""
+    code = getattr(getattr(function, "func", function), "__code__", None)
+    return f" ({code.co_filename}, line {code.co_firstlineno})" if code else ""
+
+
+@contextlib.contextmanager
+def blaming(failure: str) -> Iterator[None]:
+    """Turns a fault in the user's code into one message, with the line of theirs that raised it."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+        place = f" ({theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""
+        if isinstance(error, SyntaxError):
+            cause, place = error.msg, f" ({error.filename}, line {error.lineno})"
+        else:
+            cause = " ".join(str(error).split())[:500]
+        raise UserError(f"{failure}: {type(error).__name__}: {cause}{place}") from error
+
+
+def _import(place: str) -> ModuleType:
+    if not place.endswith(".py"):
+        with _searching(Path.cwd()):
+            return importlib.import_module(place)
+    path = Path(place)
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no file {place}")
+    source = path.read_bytes()
+    name = "model_" + hashlib.sha256(bytes(path) + source).hexdigest()[:12]
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            with _searching(path.parent):
+                # Cached bytecode would miss an edit within a second that keeps the file's size.
+                exec(compile(source, place, "exec"), vars(sys.modules[name]))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+@contextlib.contextmanager
+def _searching(folder: Path) -> Iterator[None]:
+    sys.path.append(str(folder))
+    try:
+        yield
+    finally:
+        sys.path.pop()
