@@ -95,6 +95,7 @@ def assemble(
         feature_names=names,
         has_own_test_split=has_test and TEST not in made,
         unused_flags=unused,
+        task=settings.task,
     )
 
 

@@ -18,7 +18,7 @@ class Clients:
 
     Attributes:
         x: uint8 images `(N, H, W, C)`, or float32 features `(N, ...)`. May be memory-mapped.
-        y: int32 class numbers `(N,)`.
+        y: int32 class numbers `(N,)`, or a row of targets for each example `(N, K)`.
         offsets: int64, one longer than `ids`.
         ids: The clients' names, sorted.
     """

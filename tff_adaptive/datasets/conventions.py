@@ -7,7 +7,7 @@ import string
 import numpy as np
 
 from tff_adaptive import limits
-from tff_adaptive.datasets.examples import Examples
+from tff_adaptive.datasets.examples import Examples, Names
 from tff_adaptive.datasets.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.tables.names import listed
@@ -60,7 +60,9 @@ def _corners_are_black(x: np.ndarray) -> bool:
 def class_numbers(
     examples: Examples, input_shape: tuple[int, ...], source: str
 ) -> tuple[np.ndarray, tuple[str, ...], list[str]]:
-    """Returns each row's class number, the classes' names, and what was decided."""
+    """Returns each row's class number or targets, the classes' names, and what was decided."""
+    if not isinstance(examples.labels, Names):
+        return examples.labels, examples.class_names or (), []
     texts = examples.labels.values.tolist()
     limits.check(source, "different labels", len(texts), limits.CLASSES)
     limits.check(source, "class names", len(examples.class_names or ()), limits.CLASSES)
@@ -117,6 +119,7 @@ def _whole_numbers(texts: list[str], examples: Examples) -> list[int]:
 
 
 def _first_place(examples: Examples, label: str) -> str:
+    assert isinstance(examples.labels, Names)
     code = np.searchsorted(examples.labels.values, label)
     return examples.place(int(np.argmax(examples.labels.codes == code)))
 

@@ -106,13 +106,15 @@ class Examples:
     """The labels, clients and splits of the rows that a reader has added to its `Inputs`.
 
     Attributes:
+        labels: Classes as they are written, or a row of targets for each example. With targets,
+            `class_names` says what a model's outputs stand for.
         place: Where each row's label is.
         split: Each row's position in `SPLITS`, if the source says.
         transposed: Why the images are taken to be stored column by column, if they are.
         client_column: The column or array that the clients come from, if one does.
     """
 
-    labels: Names
+    labels: Names | np.ndarray
     place: Place
     clients: Names | None = None
     split: np.ndarray | None = None
@@ -122,7 +124,7 @@ class Examples:
     client_column: str | None = None
 
     def __len__(self) -> int:
-        return len(self.labels.codes)
+        return len(self.labels.codes if isinstance(self.labels, Names) else self.labels)
 
 
 def join(parts: Sequence[tuple[str, Examples]]) -> Examples:
@@ -148,10 +150,11 @@ def join(parts: Sequence[tuple[str, Examples]]) -> Examples:
         index = int(np.searchsorted(starts, row, "right")) - 1
         return places[index](row - int(starts[index]))
 
+    labels: list[Any] = [part.labels for part in each]
     return dataclasses.replace(
         first,
         place=place,
-        labels=Names.joined([part.labels for part in each]),
+        labels=Names.joined(labels) if isinstance(first.labels, Names) else np.concatenate(labels),
         clients=Names.joined(clients) if clients else None,
         split=np.concatenate(splits),
         notes=tuple(dict.fromkeys(note for part in each for note in part.notes)),

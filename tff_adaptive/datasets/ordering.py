@@ -32,6 +32,8 @@ def row_hashes(array: np.ndarray) -> np.ndarray:
 
 def content_keys(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """Returns keys that sort examples by a hash of the input, and equal inputs by label."""
+    if y.ndim > 1:
+        return mix(row_hashes(x)) ^ row_hashes(y)
     return (row_hashes(x) & ~np.uint64(limits.CLASSES - 1)) | y.astype(np.uint64)
 
 

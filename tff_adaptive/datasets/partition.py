@@ -31,6 +31,8 @@ def simulate_clients(
             f"{available:,}. Ask for fewer."
         )
     codes = np.empty(len(y), np.int32)
+    if y.ndim > 1 and settings.partition in ("dirichlet", "shards"):
+        y = _strata(y, settings)
     for part in np.unique(split):
         rows = np.flatnonzero(split == part)
         rows = rows[np.argsort(keys[rows])]
@@ -54,6 +56,18 @@ def simulate_clients(
         "shards": f"in label shards ({settings.shards_per_client} each)",
     }.get(settings.partition or "", "at random (IID)")
     return Names(ids, codes), f"The examples were shared among {count:,} simulated clients {how}."
+
+
+def _strata(y: np.ndarray, settings: DataSettings) -> np.ndarray:
+    """Returns what stands in for classes: the first target's deciles, or the sets of labels."""
+    if settings.task == "regression":
+        return np.searchsorted(np.quantile(y[:, 0], np.linspace(0.1, 0.9, 9)), y[:, 0])
+    if settings.task == "multilabel":
+        return np.unique(y, axis=0, return_inverse=True)[1].ravel()
+    raise UserError(
+        f"--partition={settings.partition} skews labels, which --task={settings.task} does not "
+        "have. Use --partition=iid."
+    )
 
 
 def _dirichlet(y: np.ndarray, count: int, alpha: float, seed: int) -> np.ndarray:

@@ -24,7 +24,9 @@ class Population:
     """Clients' training, test and validation examples. No split lists a client without any.
 
     Attributes:
-        class_names: The name of each class number.
+        class_names: What each of a model's outputs stands for: the classes, or a regression's
+            targets.
+        task: The value of `--task` that the labels were read for.
         simulated_clients: Whether the clients are a made-up partition, not real people or sites.
         notes: Sentences on how the data was read. They hold only what is treated as public.
         feature_names: A table's columns in the order of the model's input, if it names them.
@@ -42,6 +44,7 @@ class Population:
     feature_names: tuple[str, ...] = ()
     has_own_test_split: bool = True
     unused_flags: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    task: str = "classification"
 
     @property
     def num_classes(self) -> int:
@@ -69,6 +72,8 @@ class Population:
         # Version 1 flattened features, and the same values keep its hash.
         shape = self.input_shape if self.has_images else (math.prod(self.input_shape),)
         digest = hashlib.sha256(repr((shape, self.num_classes)).encode())
+        if self.task != "classification":
+            digest.update(self.task.encode())
         with ThreadPoolExecutor(4) as pool:
             for name, clients in self.splits.items():
                 digest.update(ascii((name, len(clients), clients.ids.tolist())).encode())

@@ -20,6 +20,13 @@ class DataSettings(Settings):
         "also in a zip or tar archive.",
         role=Role.FILE,
     )
+    task: str = setting(
+        "classification",
+        "What to predict: one class, numbers, several labels at once, or a text's next token.",
+        choices=("classification", "regression", "multilabel", "next_token"),
+        since=2,
+        tunable=False,
+    )
     classes: str = setting("all", "Keep every class, or only 0 to 9.", choices=("all", "digits"))
 
     client_column: str | None = setting(
@@ -127,6 +134,8 @@ class DataSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.classes == "digits" and self.task != "classification":
+            raise UserError(f"--classes=digits is for classification, not --task={self.task}.")
         # Reading these checks them, so that a bad flag is refused before any file is opened.
         _ = self.shape_of_images, self.black_and_white, self.constants("feature_offset")
         if any(value == 0 for _, value in self.constants("feature_scale")):

@@ -142,6 +142,11 @@ def without_objects(
     given, population, objects = dict(flags), None, {}
     if isinstance(given.get("data"), Population):
         population, given["data"] = given["data"], FROM_PYTHON
+        if given.setdefault("task", population.task) != population.task:
+            raise UserError(
+                f"task={given['task']!r} was given with a Population made for {population.task}. "
+                f"Make it with task={given['task']!r}."
+            )
     if hasattr(given.get("model"), "layers"):
         raise UserError("model must be a function(input_shape, num_classes), not a built model.")
     if callable(given.get("model")):

@@ -31,7 +31,7 @@ class StartingModel:
 
 def task_of(population: Population) -> Task:
     """Returns the task that a population was read for."""
-    return TASKS["classification"](population.class_names)
+    return TASKS[population.task](population.class_names)
 
 
 def stored_task(origin: dict[str, Any]) -> Task:
