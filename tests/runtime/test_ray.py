@@ -97,7 +97,7 @@ def test_datasets_reach_the_workers(pool):
 def test_workers_compute_as_the_driver_does_without_tff(pool):
     with on(pool):
         total([[1.0]])
-    for member in pool._members:
+    for member in pool._workers:
         assert not in_worker(member, lambda: "tensorflow_federated" in sys.modules)
         assert worker.process_settings().items() <= (
             in_worker(member, worker.process_settings).items()
@@ -133,7 +133,7 @@ def test_blocks_are_begun_only_a_little_ahead_of_the_merge(pool):
 
 
 def test_a_killed_worker_changes_nothing_and_each_client_counts_once(pool, said):
-    victims = [in_worker(member, os.getpid) for member in pool._members[:1]]
+    victims = [in_worker(member, os.getpid) for member in pool._workers[:1]]
     loads = collections.Counter()
 
     def one_hot(client):
@@ -149,7 +149,7 @@ def test_a_killed_worker_changes_nothing_and_each_client_counts_once(pool, said)
 
 
 def test_a_node_with_other_versions_is_refused(pool, monkeypatch):
-    member = pool._members[0]
+    member = pool._workers[0]
     monkeypatch.setattr(tff_adaptive, "__version__", "99")
     with pytest.raises(UserError, match="this machine has 99"):
         pool._admit(member, member.actor.versions.remote())

@@ -80,8 +80,8 @@ class ExecutionContext(tff.framework.SyncContext):
       workers: Where the clients run.
       masks: What the secure sums' masks must withstand, unless a computation states its own
         bounds, as a private aggregator does. None skips the masks.
-      native_kernels: Whether clients train with compiled kernels, where those can be had.
-      say: Is told once if they cannot.
+      native_kernels: Whether clients train with compiled kernels, where those are available.
+      say: Gets one warning if they are not.
     """
 
     def __init__(

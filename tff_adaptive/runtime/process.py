@@ -14,13 +14,16 @@ def tune_process() -> None:
 
     A setting that the environment already gives is left alone.
     """
-    # TensorFlow turns oneDNN on by itself only on recent Intel processors.
+    # By default, TensorFlow turns oneDNN on only on some recent server processors.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     _keep_freed_memory()
 
 
 def _keep_freed_memory() -> None:
-    """Every step frees and allocates the same buffers: page faults, if the kernel gets them."""
+    """Every step frees and allocates the same buffers. Keeping them avoids page faults.
+
+    Transparent huge pages save nothing more.
+    """
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     for name, parameter, size in (
         ("MALLOC_MMAP_THRESHOLD_", _M_MMAP_THRESHOLD, 32 * _MIB),  # The most that glibc allows.

@@ -35,7 +35,7 @@ _loading = threading.Lock()
 
 
 class Unavailable(Exception):
-    """The kernels cannot be had here. The message says why."""
+    """The kernels cannot be built or loaded here. The message says why."""
 
 
 def source_of(name: str) -> str:

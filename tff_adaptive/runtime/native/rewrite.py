@@ -29,7 +29,7 @@ def with_kernels(graph: tf.Graph) -> tuple[Any, tuple[bytes, ...]]:
     has none, so clipping, rounding and noise stay TensorFlow's own.
 
     Raises:
-      libraries.Unavailable: If there is something to swap, and the kernels cannot be had.
+      libraries.Unavailable: If there is something to swap, and the kernels are unavailable.
     """
     definition = graph.as_graph_def()
     rewriter = _Rewriter(definition.library)

@@ -3,6 +3,8 @@
 TensorFlow makes a pass over the weights for each operation, and XLA one for each variable. This
 makes one pass for a weight and all its moments. The code comes from the function's own graph, so
 the rule is still written once, and each operation rounds as TensorFlow's does.
+
+Gradients are read from memory: computing a dense layer's within this pass would save at most 4%.
 """
 
 import math

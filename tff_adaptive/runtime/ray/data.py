@@ -21,17 +21,17 @@ if TYPE_CHECKING:
 
 # An object of its own costs more than sending this much again.
 _SMALLEST_OBJECT = 2**15
-# With a population of at most so many cohorts, a run soon asks for most of it anyway.
+# With a population of at most so many cohorts, a run soon samples most of it anyway.
 _COHORTS_SENT_WHOLE = 100
 _LARGEST_BUDGET = 2**31
 _SAMPLED_CLIENTS = 32
 
 
 class Store:
-    """Keeps up to `budget` bytes of clients' data in the cluster, dropping the longest unused.
+    """Keeps up to `budget` bytes of clients' data in the cluster, evicting the least recently used.
 
     An array goes whole if it fits and holds few cohorts. Otherwise each client's rows go when that
-    client is first asked, and the rest of a memory-mapped file is never read.
+    client is first sampled, and the rest of a memory-mapped file is never read.
     """
 
     def __init__(self, budget: int | None = None) -> None:

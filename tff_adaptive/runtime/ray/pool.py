@@ -1,4 +1,4 @@
-"""Runs a round's blocks on Ray's workers, and runs again those that a lost worker took with it."""
+"""Runs a round's blocks on Ray's workers, and reruns those whose worker was lost."""
 
 import collections
 import copy
@@ -23,7 +23,7 @@ _BLOCKS_PER_WORKER = 2
 _BLOCKS_AHEAD = 3
 _ATTEMPTS = 4
 _PATIENCE_SECONDS = 120
-_LOSSES = (
+_WORKER_FAILURES = (
     exceptions.RayActorError,
     exceptions.ObjectLostError,
     exceptions.OutOfMemoryError,
@@ -33,11 +33,11 @@ _LOSSES = (
 
 
 @dataclasses.dataclass(eq=False)
-class _Member:
-    """A worker. It is given blocks only while it has no `greeting` left to answer."""
+class _Worker:
+    """A worker. It is given blocks only while it has no `health_check` pending."""
 
     actor: Any
-    greeting: Any
+    health_check: Any
     graphs: set[int] = dataclasses.field(default_factory=set)
     has_answered: bool = False
 
@@ -57,18 +57,18 @@ class RayWorkers:
             enable_task_events=False,
             runtime_env=node.runtime_env(worker.process_settings()),
         )(worker.Worker)
-        self._members: list[_Member] = []
+        self._workers: list[_Worker] = []
         self._graphs: dict[graphs.Graph, tuple[int, Any]] = {}
         self._store = Store()
         self._failed_starts = 0
-        self._recruit()
+        self._start_missing()
 
     def close(self) -> None:
         """Ends the workers and frees what they were sent."""
         if ray.is_initialized():  # Otherwise `ray.kill` would start a Ray.
-            for member in self._members:
+            for member in self._workers:
                 ray.kill(member.actor)
-        self._members, self._graphs, self._store = [], {}, Store(0)
+        self._workers, self._graphs, self._store = [], {}, Store(0)
 
     def run(
         self,
@@ -86,14 +86,14 @@ class RayWorkers:
             _check_portable(work)
             self._graphs[work] = len(self._graphs), ray.put(work)
         graph, definition = self._graphs[work]
-        self._recruit()
+        self._start_missing()
         self._store.begin_round(arguments)
         zero = [worker.Zeros.in_place_of(array) for array in task.zero]
         broadcast = ray.put(dataclasses.replace(task, zero=zero))
 
-        def send(member: _Member, number: int) -> Any:
+        def send(member: _Worker, number: int) -> Any:
             if graph not in member.graphs:
-                member.actor.learn.remote(graph, definition)
+                member.actor.add_graph.remote(graph, definition)
                 member.graphs.add(graph)
             inputs, sources = self._store.pack([arguments.of_client(i) for i in cut[number]])
             clients = list(zip(inputs, map(masker, cut[number]), strict=True))
@@ -102,14 +102,14 @@ class RayWorkers:
         yield from self._in_order(len(cut), send)
 
     def _in_order(
-        self, count: int, send: Callable[[_Member, int], Any]
+        self, count: int, send: Callable[[_Worker, int], Any]
     ) -> Iterator[blocks.PartialSums]:
         waiting, attempts = list(range(count)), collections.Counter[int]()
-        running: dict[Any, tuple[_Member, int]] = {}
+        running: dict[Any, tuple[_Worker, int]] = {}
         finished: dict[int, blocks.PartialSums] = {}
         for turn in range(count):
             while turn not in finished:
-                ready = [member for member in self._members if member.greeting is None]
+                ready = [member for member in self._workers if member.health_check is None]
                 loads = collections.Counter(member for member, _ in running.values())
                 for depth in range(_BLOCKS_PER_WORKER):
                     for member in ready:
@@ -121,11 +121,11 @@ class RayWorkers:
                     member, number = running.pop(answer)
                     try:
                         finished[number] = _result(answer)
-                    except _LOSSES as loss:
+                    except _WORKER_FAILURES as loss:
                         attempts[number] += 1
                         if attempts[number] == _ATTEMPTS:
                             raise UserError(
-                                f"Ray lost {_ATTEMPTS} workers in turn to the same clients. If "
+                                f"Ray lost {_ATTEMPTS} workers in a row on the same clients. If "
                                 f"memory ran out, lower --workers or --batch_size. {loss}"
                             ) from None
                         heapq.heappush(waiting, number)
@@ -134,9 +134,9 @@ class RayWorkers:
             yield copy.deepcopy(finished.pop(turn))
 
     def _answers(self, running: list[Any]) -> list[Any]:
-        """Waits for news, and returns those of `running` that have ended."""
-        greeted = {m.greeting: m for m in self._members if m.greeting is not None}
-        awaited, deadline = [*running, *greeted], time.monotonic() + _PATIENCE_SECONDS
+        """Waits for a reply from any worker, and returns those of `running` that have ended."""
+        checked = {m.health_check: m for m in self._workers if m.health_check is not None}
+        awaited, deadline = [*running, *checked], time.monotonic() + _PATIENCE_SECONDS
         while not ray.wait(awaited, timeout=1)[0]:
             if not running and time.monotonic() > deadline:
                 raise UserError(
@@ -145,16 +145,16 @@ class RayWorkers:
                 )
         ended = ray.wait(awaited, num_returns=len(awaited), timeout=0)[0]
         for answer in ended:
-            if answer in greeted:
-                self._admit(greeted[answer], answer)
-        return [answer for answer in ended if answer not in greeted]
+            if answer in checked:
+                self._admit(checked[answer], answer)
+        return [answer for answer in ended if answer not in checked]
 
-    def _admit(self, member: _Member, answer: Any) -> None:
+    def _admit(self, member: _Worker, answer: Any) -> None:
         try:
             theirs = ray.get(answer)
         except exceptions.RayError as error:
             self._failed_starts += not member.has_answered
-            if self._failed_starts >= _ATTEMPTS * len(self._members) or _is_faulty_start(error):
+            if self._failed_starts >= _ATTEMPTS * len(self._workers) or _is_faulty_start(error):
                 raise UserError(
                     "A Ray worker could not start. Every node needs this package and its "
                     f"dependencies installed. {str(error).strip()[-1000:]}"
@@ -167,33 +167,33 @@ class RayWorkers:
                     f"A Ray node has {name} {theirs.get(name)}, and this machine has {version}. "
                     "Install the same versions on every node."
                 )
-        member.greeting, member.has_answered, self._failed_starts = None, True, 0
+        member.health_check, member.has_answered, self._failed_starts = None, True, 0
 
-    def _replace(self, lost: _Member) -> None:
-        if lost not in self._members:
+    def _replace(self, lost: _Worker) -> None:
+        if lost not in self._workers:
             return
-        self._say("A Ray worker was lost. Its clients run again, and the result is the same.")
+        self._say("A Ray worker was lost. Its clients will run again, with the same result.")
         ray.kill(lost.actor)
-        self._members.remove(lost)
+        self._workers.remove(lost)
         # Its whole node may be gone, so the others must show that they are alive.
-        for member in self._members:
-            if member.greeting is None:
-                member.greeting = member.actor.versions.remote()
-        self._recruit()
+        for member in self._workers:
+            if member.health_check is None:
+                member.health_check = member.actor.versions.remote()
+        self._start_missing()
 
-    def _recruit(self) -> None:
-        """Asks for the missing workers. Rounds go on without those that Ray has no core for."""
+    def _start_missing(self) -> None:
+        """Requests the missing workers. Rounds continue without any that Ray has no core for."""
         wanted = self._count or max(1, int(ray.cluster_resources().get("CPU", 0)))
-        while len(self._members) < wanted:
+        while len(self._workers) < wanted:
             actor = self._actor_class.remote()
-            self._members.append(_Member(actor, actor.versions.remote()))
+            self._workers.append(_Worker(actor, actor.versions.remote()))
 
 
 def _result(answer: Any) -> blocks.PartialSums:
     try:
         return ray.get(answer)
     except exceptions.RayTaskError as error:
-        if isinstance(error.cause, (UserError, *_LOSSES)):
+        if isinstance(error.cause, (UserError, *_WORKER_FAILURES)):
             raise error.cause from None
         raise
 

@@ -63,7 +63,7 @@ class Worker:
     def versions(self) -> dict[str, str]:
         return versions()
 
-    def learn(self, number: int, graph: graphs.Graph) -> None:
+    def add_graph(self, number: int, graph: graphs.Graph) -> None:
         self._graphs[number] = graph
 
     def run(
@@ -98,5 +98,5 @@ def versions() -> dict[str, str]:
 def process_settings() -> dict[str, str]:
     """Returns the environment that makes another process compute as this one does."""
     shared = {name: text for name, text in os.environ.items() if name.startswith(_SHARED_SETTINGS)}
-    # As it is, not as it was asked for: TensorFlow read the setting when it was imported.
+    # TensorFlow read this variable when it was imported, and it may have changed since.
     return shared | {"TF_ENABLE_ONEDNN_OPTS": str(int(tf_internals.is_onednn_enabled()))}

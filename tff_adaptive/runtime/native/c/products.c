@@ -1,5 +1,6 @@
 // Matrix products. A client's batch is small, so each weight is used a few times only, and the
-// repacking that a BLAS does first would take as long as the product.
+// repacking that a BLAS does first would take as long as the product. Giving TensorFlow
+// transposed operands or a 1x1 convolution does not avoid that cost.
 #include "products.h"
 
 #include "sparse.h"
