@@ -1,4 +1,10 @@
+import json
+
+from tensorboard.backend.event_processing import data_provider, plugin_event_multiplexer
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.base_plugin import TBContext
+from tensorboard.plugins.hparams.hparams_plugin import HParamsPlugin
+from werkzeug.test import Client
 
 from tff_adaptive.runs.board import Board
 
@@ -30,3 +36,26 @@ def test_only_what_is_noised_is_filed_as_private(tmp_path):
     assert protected == [{"epsilon"}, {"clip_norm"}]
     assert groups["unprotected_algorithm"] == {"client_epsilon"}
     assert all("unprotected" in group for group in charts(tmp_path, False))
+
+
+def test_the_hparams_tab_lists_every_run_by_its_folder(tmp_path):
+    Board(tmp_path / "a", {"algorithm": "fedavg", "epsilon": 2.0}, True, [LINE | {"round": 1}])
+    Board(tmp_path / "b", {"algorithm": "fadam", "epsilon": None}, False, [LINE | {"round": 1}])
+    events = plugin_event_multiplexer.EventMultiplexer()
+    events.AddRunsFromDirectory(str(tmp_path)).Reload()
+    provider = data_provider.MultiplexerDataProvider(events, str(tmp_path))
+    apps = HParamsPlugin(TBContext(data_provider=provider)).get_plugin_apps()
+
+    columns = Client(apps["/experiment"]).post(data="{}").json
+    assert columns["hparamInfos"][0]["name"] == "algorithm"
+    assert not any("domain" in key for column in columns["hparamInfos"] for key in column)
+    shown = [column["displayName"] for column in columns["metricInfos"][:5]]
+    assert {"epsilon", "test_r2", "train_loss"} <= set(shown)
+
+    request = {"allowedStatuses": ["STATUS_UNKNOWN"], "sliceSize": 9}
+    rows = Client(apps["/session_groups"]).post(data=json.dumps(request)).json["sessionGroups"]
+    assert {row["name"]: row["hparams"]["algorithm"] for row in rows} == {
+        "a": "fedavg",
+        "b": "fadam",
+    }
+    assert all(0.25 in [metric["value"] for metric in row["metricValues"]] for row in rows)

@@ -1,13 +1,13 @@
 """TensorBoard's view of a run, which is drawn from the lines of `metrics.jsonl`."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2, summary_v2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 # TensorBoard sorts groups by name and opens the first two, so these two must sort first.
@@ -22,6 +22,8 @@ _UNPROTECTED = {
     "time": ("seconds", "simulated_seconds"),
 }
 _GROUP_OF = {name: group for group, names in _UNPROTECTED.items() for name in names}
+# The HParams tab shows its first five columns of each kind, until the user ticks others.
+_FIRST_SETTINGS = ("algorithm", "model", "rounds", "clients_per_round", "client_learning_rate")
 
 
 def tag(name: str, private: bool) -> str:
@@ -51,27 +53,45 @@ class Board:
             old.unlink()
         self._file = path / f"events.out.tfevents.{time.time():.6f}.run"
         self._private = private
-        hparams = {name: _hparam(value) for name, value in flags.items() if value not in (None, ())}
-        settings = Summary.FromString(hparams_pb(hparams).SerializeToString())
-        now = time.time()
-        self._write(
-            [
-                Event(wall_time=now, file_version="brain.Event:2"),
-                Event(wall_time=now, summary=settings),
-            ]
-        )
-        self._write(map(self._event, earlier))
+        self._settings = list(dict.fromkeys([*_FIRST_SETTINGS, *sorted(flags)]))
+        self._has_columns = False
+        hparams = {k: _hparam(v) for k, v in flags.items() if v not in (None, ())}
+        # With an empty trial ID, the run's row is named after its folder.
+        start = summary_v2.hparams_pb(hparams, trial_id="")
+        self._write([Event(wall_time=time.time(), file_version="brain.Event:2"), event_of(start)])
+        self._write(event for line in earlier for event in self._events(line))
 
     def append(self, line: Mapping[str, Any]) -> None:
-        self._write([self._event(line)])
+        self._write(self._events(line))
 
-    def _event(self, line: Mapping[str, Any]) -> Event:
-        values = [
-            Summary.Value(tag=tag(name, self._private), simple_value=value)
+    def _events(self, line: Mapping[str, Any]) -> Iterator[Event]:
+        tags = {
+            name: tag(name, self._private)
             for name, value in line.items()
             if name not in ("round", "time") and isinstance(value, int | float)
-        ]
-        return Event(wall_time=line["time"], step=line["round"], summary=Summary(value=values))
+        }
+        values = [Summary.Value(tag=tags[name], simple_value=line[name]) for name in tags]
+        yield Event(wall_time=line["time"], step=line["round"], summary=Summary(value=values))
+        # The first evaluation shows which metrics the task has.
+        if not self._has_columns and any(n.startswith(("test_", "validation_")) for n in tags):
+            self._has_columns = True
+            yield event_of(self._columns(tags))
+
+    def _columns(self, names: Iterable[str]) -> Any:
+        """Returns the HParams tab's columns, which it takes from one run and applies to all.
+
+        So no column has a domain or a type, by which the tab would filter out the other runs.
+        """
+        results = {tag(name, True) for name in ("epsilon", "test_accuracy", *names)}
+        experiment = api_pb2.Experiment(
+            hparam_infos=[api_pb2.HParamInfo(name=name) for name in self._settings],
+            metric_infos=[
+                api_pb2.MetricInfo(name={"tag": each}, display_name=each.partition("/")[2])
+                for each in sorted(results)
+                if each.startswith((f"{_EPSILON_GROUP}/", _METRICS_GROUP))
+            ],
+        )
+        return hparams_summary(metadata.EXPERIMENT_TAG, experiment=experiment)
 
     def _write(self, events: Iterable[Event]) -> None:
         try:
@@ -82,6 +102,22 @@ class Board:
         except OSError as error:
             error.filename = str(self._file)
             raise
+
+
+def hparams_summary(name: str, **content: Any) -> Summary:
+    """Returns a summary for the HParams tab, from the fields of its `HParamsPluginData`."""
+    data = metadata.create_summary_metadata(plugin_data_pb2.HParamsPluginData(**content))
+    summary = Summary()
+    value = summary.value.add(tag=name)
+    value.metadata.ParseFromString(data.SerializeToString())
+    value.tensor.ParseFromString(metadata.NULL_TENSOR.SerializeToString())
+    return summary
+
+
+def event_of(summary: Any, step: int = 0) -> Event:
+    """Returns an event that holds a summary of TensorFlow's or of TensorBoard's."""
+    ours = Summary.FromString(summary.SerializeToString())
+    return Event(wall_time=time.time(), step=step, summary=ours)
 
 
 def _hparam(value: Any) -> Any:

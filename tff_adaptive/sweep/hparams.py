@@ -8,10 +8,10 @@ from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2, summary_v2
+from tensorboard.plugins.hparams import api_pb2, metadata, summary_v2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from tff_adaptive.runs.board import tag
+from tff_adaptive.runs.board import event_of, hparams_summary, tag
 from tff_adaptive.sweep import values
 from tff_adaptive.sweep.runs import FAILED, FINISHED, Run
 from tff_adaptive.sweep.standings import Standing
@@ -38,14 +38,15 @@ def write_hparams(path: Path, standings: Sequence[Standing]) -> None:
         name: _column([row.get(name) for row in rows])
         for name in dict.fromkeys(["arm", *values.varying(rows)])
     }
-    described = [_described(name, column) for name, column in columns.items() if column]
-    metrics = [summary_v2.Metric(chart, display_name=name) for name, chart in _TAGS.items()]
-    _write(path, [_event(summary_v2.hparams_config_pb(described, metrics))])
+    # The tab infers its columns. Declared ones would hide ordinary runs in the same --logdir.
+    (path / _EVENTS).unlink(missing_ok=True)
     for index, run in enumerate(runs):
         name = f"{index + 1:04d}-{one_line(run.path.resolve().name)[:100]}"
         settings = {k: column[index] for k, column in columns.items() if column[index] is not None}
-        start = _event(summary_v2.hparams_pb(settings, trial_id=name))
-        _write(path / name, [start, *_metrics(run), _event(_ending(run))])
+        start = event_of(summary_v2.hparams_pb(settings, trial_id=name))
+        status = {"status": _STATUS[run.status]}
+        end = hparams_summary(metadata.SESSION_END_INFO_TAG, session_end_info=status)
+        _write(path / name, [start, *_metrics(run), event_of(end)])
 
 
 def _column(found: Sequence[Any]) -> list[Any]:
@@ -53,12 +54,6 @@ def _column(found: Sequence[Any]) -> list[Any]:
     if all(map(values.is_number, found)):
         return [float(value) for value in found]
     return ["none" if value is None else one_line(values.shown(value)) for value in found]
-
-
-def _described(name: str, column: Sequence[Any]) -> summary_v2.HParam:
-    if isinstance(column[0], str):
-        return summary_v2.HParam(name, summary_v2.Discrete(set(column)))
-    return summary_v2.HParam(name, summary_v2.RealInterval(min(column), max(column)))
 
 
 def _metrics(run: Run) -> list[Event]:
@@ -70,27 +65,12 @@ def _metrics(run: Run) -> list[Event]:
     for number, line in lines.items():
         known = [name for name in _TAGS if line.get(name) is not None]
         scalars = [Summary.Value(tag=_TAGS[name], simple_value=line[name]) for name in known]
-        events.append(_event(Summary(value=scalars), number))
+        events.append(event_of(Summary(value=scalars), number))
     return events
 
 
-def _ending(run: Run) -> Summary:
-    ended = plugin_data_pb2.SessionEndInfo(status=_STATUS[run.status])
-    data = plugin_data_pb2.HParamsPluginData(session_end_info=ended)
-    summary = Summary()
-    value = summary.value.add(tag=metadata.SESSION_END_INFO_TAG)
-    value.metadata.ParseFromString(metadata.create_summary_metadata(data).SerializeToString())
-    value.tensor.ParseFromString(metadata.NULL_TENSOR.SerializeToString())
-    return summary
-
-
-def _event(summary: Any, step: int = 0) -> Event:
-    ours = Summary.FromString(summary.SerializeToString())
-    return Event(wall_time=time.time(), step=step, summary=ours)
-
-
 def _write(path: Path, events: Iterable[Event]) -> None:
-    path.mkdir(exist_ok=True)
+    path.mkdir(parents=True, exist_ok=True)
     with (path / _EVENTS).open("wb") as file:
         writer = RecordWriter(file)
         for event in [Event(wall_time=time.time(), file_version="brain.Event:2"), *events]:
