@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2
-from tensorflow.python.framework import function_def_to_graph, op_def_registry
+from tensorflow.python.framework import convert_to_constants, function_def_to_graph, op_def_registry
 from tensorflow.python.ops import handle_data_util
 from tensorflow.python.util import _pywrap_util_port
 
@@ -15,6 +15,15 @@ def call_with_captures(
 ) -> Any:
     """Calls a concrete function on flat arguments, with `captures` for its `captured_inputs`."""
     return function._call_flat(list(arguments), list(captures))
+
+
+def with_constant_weights(
+    function: Any,
+) -> tuple[tf.compat.v1.GraphDef, tuple[str, ...], tuple[str, ...]]:
+    """Returns a concrete function's graph with constants for variables, its inputs and outputs."""
+    frozen = convert_to_constants.convert_variables_to_constants_v2(function)
+    inputs, outputs = (tuple(t.name for t in side) for side in (frozen.inputs, frozen.outputs))
+    return frozen.graph.as_graph_def(), inputs, outputs
 
 
 def session_callable(

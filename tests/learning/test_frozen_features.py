@@ -5,7 +5,6 @@ import pytest
 import tensorflow as tf
 
 from tff_adaptive.learning import frozen_features
-from tff_adaptive.learning.feeds import ArrayFeed
 from tff_adaptive.learning.traced import Trace
 from tff_adaptive.tasks.classification import Classification
 from tff_adaptive.tasks.objectives import loss_for
@@ -59,7 +58,7 @@ def centring():
         (lambda: chain(layers.Rescaling(2.0)), None),
         (lambda: chain(layers.GaussianNoise(1.0), frozen()), None),
         (lambda: chain(layers.Dense(5), frozen()), None),
-        (lambda: chain(frozen(7)), None),
+        (lambda: chain(frozen(7)), 7),
         (lambda: chain(frozen(activity_regularizer="l2")), None),
         (with_skip, None),
         (with_added_loss, None),
@@ -73,45 +72,19 @@ def test_the_extractor_stops_at_what_trains_draws_or_mixes_examples(build, featu
     assert model.to_json() == config
 
 
-@pytest.mark.parametrize("count", [0, 1, 128, 300])
-def test_every_batch_has_the_whole_models_loss(count):
-    tf.keras.utils.set_random_seed(0)
+def test_the_trace_on_features_has_the_whole_models_loss():
     model = with_backbone()
     task = Classification(("a", "b", "c"))
     trace = Trace(wire(model, task, (6,)), loss_for(task, None, (6,)))
-    copy = trace.model_fn()
-    for mine, theirs in zip(
-        copy.trainable_variables + copy.non_trainable_variables,
-        model.trainable_variables + model.non_trainable_variables,
-        strict=True,
-    ):
-        theirs.assign(np.random.default_rng(0).uniform(0.1, 1, theirs.shape))
+    copy, rng = trace.model_fn(), np.random.default_rng(0)
+    assert not copy.frozen_in_use
+    for variable in model.variables:
+        variable.assign(rng.uniform(0.1, 1, variable.shape))
+    for mine, theirs in zip(copy.trainable_variables, model.trainable_variables, strict=True):
         mine.assign(theirs)
-    rng, key = np.random.default_rng(1), tf.constant([1, 2], tf.int64)
-    x, y = rng.integers(256, size=(count, 6), dtype=np.uint8), rng.integers(3, size=count)
-    specs = tf.TensorSpec((None, 6), tf.uint8), tf.TensorSpec((None,), tf.int32)
+    x, y = rng.random((9, 6), np.float32), tf.constant(rng.integers(3, size=9), tf.int32)
 
-    def total(loss_of, front):
-        def step(state, batch):
-            return 0.9 * state + loss_of(batch)
-
-        def run(x, y):
-            client = {"x": x, "y": y, "shuffle_key": key, "model_key": key}
-            feed = ArrayFeed(np.uint8, 50, 2)
-            return feed.fold(feed.prepare(client, front), 1.0, step)
-
-        return float(tf.function(run, specs, autograph=False)(x, y.astype(np.int32)))
-
-    def keras_loss(batch):
-        logits = model(batch["x"], training=True)
-        return tf.reduce_mean(
-            tf.losses.sparse_categorical_crossentropy(batch["y"], logits, True)
-        ) + tf.add_n(model.losses)
-
-    def traced_loss(batch):
-        return copy.forward_pass(batch).loss
-
-    assert copy.frozen_features is not None
-    expected = pytest.approx(total(keras_loss, None), rel=1e-5)
-    assert total(traced_loss, copy.frozen_features) == expected
-    assert total(traced_loss, None) == expected
+    losses = tf.losses.sparse_categorical_crossentropy(y, model(x, training=True), True)
+    expected = float(tf.reduce_mean(losses) + tf.add_n(model.losses))
+    batch = {"x": trace.extractor(x), "y": y, "key": tf.constant([1, 2], tf.int64)}
+    assert float(copy.forward_pass(batch).loss) == pytest.approx(expected, rel=1e-5)

@@ -16,6 +16,8 @@ from tff_adaptive.errors import UserError
 from tff_adaptive.runtime import blocks, values
 from tff_adaptive.runtime.choice import running_on
 from tff_adaptive.runtime.cohort import Cohort
+from tff_adaptive.runtime.features import FeatureCache, Features
+from tff_adaptive.runtime.graphs import Graph
 from tff_adaptive.runtime.local import ExecutionContext, Threads
 from tff_adaptive.runtime.settings import RuntimeSettings
 
@@ -82,6 +84,24 @@ def test_float_sums_equal_the_local_ones_bit_for_bit(pool):
         with on(pool):
             assert total(Cohort(Rows(table), tickets)) == expected
             assert total([table[i] for i in tickets]) == expected
+
+
+def test_workers_compute_features_and_the_driver_keeps_what_fits(pool, on_stock_tff):
+    with tf.Graph().as_default() as graph:
+        x = tf.compat.v1.placeholder(tf.float32, [None])
+        names = (x.name,), ((x * x).name,)
+    squares = Graph(graph.as_graph_def().SerializeToString(), *names)
+    table = np.arange(3, dtype=np.float32)[:, None] + np.ones(10_000, np.float32)
+    cache = FeatureCache(squares, (), budget=90_000)
+    cohort = Cohort(lambda client: Features(cache, client, table[client]), range(3))
+    runner, cache._runner = cache._runner, None  # The driver must not compute any.
+    with on(pool):
+        assert total(cohort) == total(cohort) == 10_000 * (1 + 4 + 9)
+    kept = {client: cache.kept(client) for client in range(3) if cache.kept(client) is not None}
+    assert len(kept) == 2 and all(np.array_equal(kept[i], table[i] ** 2) for i in kept)
+    cache._runner = runner
+    with on_stock_tff():
+        assert total(cohort) == 10_000 * (1 + 4 + 9)
 
 
 def test_datasets_reach_the_workers(pool):
@@ -170,7 +190,7 @@ def packed(store, table, tickets):
     arguments = values.Arguments()
     arguments.add(Cohort(Rows(table), tickets), tff.FederatedType(ROWS, tff.CLIENTS))
     store.begin_round(arguments)
-    inputs, sources = store.pack([arguments.of_client(i) for i in range(len(tickets))])
+    inputs, sources, _ = store.pack([arguments.of_client(i) for i in range(len(tickets))], None)
     objects = ray.get(sources)
     for ticket, (part,) in zip(tickets, inputs, strict=True):
         np.testing.assert_array_equal(part.read(objects), table[ticket])

@@ -41,7 +41,7 @@ def observe(ready: Setup, canaries: int, store: IO[bytes], console: Console) -> 
     first_canary = len(clients) - canaries
     dimension = sum(weight.shape.num_elements() for weight in ready.model.trainable_weights)
     keys = [derive_key(ready.secret, ready.record.scope, "canary", n) for n in range(canaries)]
-    trainer = Trainer(ready, CanaryInputs(ClientInputs(clients), keys, dimension))
+    trainer = Trainer(ready, CanaryInputs(ClientInputs(clients, ready.features), keys, dimension))
     asked, reported, energy = 0, 0, 0.0
     with trainer.running(console.say), contextlib.ExitStack() as stack:
         progress = start = trainer.start()

@@ -89,8 +89,7 @@ class ClientWork:
             with tf.variable_creator_scope(_skip_initializer):
                 model = make_model()
             training = LocalTraining(model, algorithm, feed, weight_by_examples)
-            run = tf.function(training.run, autograph=False)
-            return run(clock_offset, clip_norm, weights, client_input)
+            return training.run(clock_offset, clip_norm, weights, client_input)
 
         @tff.federated_computation
         def initialize() -> Any:

@@ -13,10 +13,6 @@ import tensorflow_federated as tff
 from tff_adaptive.privacy.graph_keys import fresh_key
 
 Step = Callable[[Any, Any], Any]
-Extractor = Callable[[tf.Tensor], tf.Tensor] | None
-# Examples in one call of a frozen feature extractor: enough to hide the call's cost, and few
-# enough for the processor's cache.
-_CHUNK = 128
 
 
 class Feed(abc.ABC):
@@ -32,12 +28,8 @@ class Feed(abc.ABC):
     def input_type(self, batch_spec: Any) -> tff.Type:
         """Returns the type of one client's input, for a model that takes `batch_spec`."""
 
-    def prepare(self, client_input: Any, extractor: Extractor) -> Any:
-        """Returns what `fold` takes. Its batches may hold the extractor's `features`, not `x`."""
-        return client_input
-
     @abc.abstractmethod
-    def fold(self, prepared: Any, state: Any, step: Step) -> Any:
+    def fold(self, client_input: Any, state: Any, step: Step) -> Any:
         """Returns `state` after `state = step(state, batch)` for every batch."""
 
     def key(self, client_input: Any) -> tf.Tensor:
@@ -55,9 +47,9 @@ class DatasetFeed(Feed):
     def input_type(self, batch_spec: Any) -> tff.Type:
         return tff.SequenceType(tff.types.tensorflow_to_type(batch_spec))
 
-    def fold(self, prepared: tf.data.Dataset, state: Any, step: Step) -> Any:
+    def fold(self, client_input: tf.data.Dataset, state: Any, step: Step) -> Any:
         # An iterator, since `Dataset.reduce` runs each step several times more slowly.
-        iterator = iter(prepared)
+        iterator = iter(client_input)
 
         def next_batch() -> Any:
             # Skips empty batches: oneDNN's convolution and pooling gradients abort on one.
@@ -115,31 +107,24 @@ class ArrayFeed(Feed):
             ticket=collections.OrderedDict(key=key, asked=np.int32),
         )
 
-    def prepare(self, client_input: Any, extractor: Extractor) -> Any:
-        if extractor is None:
-            return client_input
-        features = _in_chunks(lambda rows: extractor(_as_float(rows)), client_input["x"])
-        return {**client_input, "features": features}
-
     def key(self, client_input: Any) -> tf.Tensor:
         return client_input["model_key"]
 
-    def fold(self, prepared: Any, state: Any, step: Step) -> Any:
-        name = "features" if "features" in prepared else "x"
-        x, y = prepared[name], prepared["y"]
+    def fold(self, client_input: Any, state: Any, step: Step) -> Any:
+        x, y = client_input["x"], client_input["y"]
         count = tf.shape(y)[0]
         size = self.batch_size or tf.maximum(count, 1)
         batches = -(-count // size)
-        draws = tf.random.stateless_uniform([self.epochs, count], prepared["shuffle_key"])
+        draws = tf.random.stateless_uniform([self.epochs, count], client_input["shuffle_key"])
         orders = tf.argsort(draws, stable=True)
         keys = tf.random.stateless_uniform(
-            [self.epochs * batches, 2], prepared["model_key"], None, None, tf.int64
+            [self.epochs * batches, 2], client_input["model_key"], None, None, tf.int64
         )
 
         def body(number: tf.Tensor, state: Any) -> tuple[tf.Tensor, Any]:
             start = number % batches * size
             rows = orders[number // batches, start : start + size]
-            examples = {name: _as_float(tf.gather(x, rows))}
+            examples = {"x": as_float(tf.gather(x, rows))}
             batch = collections.OrderedDict(examples, y=tf.gather(y, rows), key=keys[number])
             return number + 1, step(state, batch)
 
@@ -147,22 +132,7 @@ class ArrayFeed(Feed):
         return tf.while_loop(lambda n, _: n < steps, body, (0, state), parallel_iterations=1)[1]
 
 
-def _as_float(examples: tf.Tensor) -> tf.Tensor:
+def as_float(examples: tf.Tensor) -> tf.Tensor:
+    """Returns stored examples as a model takes them."""
     floats = tf.cast(examples, tf.float32)
     return floats / 255 if examples.dtype == tf.uint8 else floats
-
-
-def _in_chunks(function: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor) -> tf.Tensor:
-    """Returns `function(x)`, with no more than a chunk's working memory."""
-    count = tf.shape(x)[0]
-    chunks = -(-count // _CHUNK)
-    # The shape of one result, for a client that has no examples.
-    traced = tf.function(function, autograph=False)
-    shape = traced.get_concrete_function(tf.TensorSpec(x.shape, x.dtype)).output_shapes
-
-    def body(i: tf.Tensor, results: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
-        return i + 1, results.write(i, traced(x[i * _CHUNK : (i + 1) * _CHUNK]))
-
-    empty = tf.TensorArray(tf.float32, chunks, element_shape=shape, infer_shape=False)
-    results = tf.while_loop(lambda i, _: i < chunks, body, (0, empty), parallel_iterations=1)[1]
-    return results.concat()

@@ -1,10 +1,12 @@
 """Finds the first layers of a model that never change, so that they can run ahead of training."""
 
+import dataclasses
 from typing import Any
 
 import tensorflow as tf
 
 from tff_adaptive import keras_internals
+from tff_adaptive.tasks.wiring import WiredModel
 
 layers = tf.keras.layers
 
@@ -29,11 +31,31 @@ _PLAIN_TYPES = (
 _GRAPHS = ("Functional", "Sequential")
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _TrainedPart(WiredModel):
+    """It takes features. `input_shape` is still that of an example, which labels may follow."""
+
+    feature_shape: tuple[int, ...]
+
+    @property
+    def batch_specs(self) -> tuple[tf.TensorSpec, tf.TensorSpec]:
+        return tf.TensorSpec((None, *self.feature_shape), tf.float32), super().batch_specs[1]
+
+
+def split_wired(wired: WiredModel) -> tuple[tf.keras.Model | None, WiredModel]:
+    """Returns the frozen feature extractor, or None, and the model of what comes after it."""
+    parts = split(wired.keras)
+    if parts is None:
+        return None, wired
+    extractor, rest = parts
+    fields = vars(wired) | {"keras": rest, "feature_shape": extractor.output_shape[1:]}
+    return extractor, _TrainedPart(**fields)
+
+
 def split(model: tf.keras.Model) -> tuple[tf.keras.Model, tf.keras.Model] | None:
     """Returns a frozen feature extractor and the rest, which share their layers with `model`.
 
-    There is a split only if the extractor has weights and gives one float32 tensor, no larger than
-    its input, since a client holds that tensor for all its examples.
+    There is a split only if the extractor has weights and gives one float32 tensor of fixed shape.
     """
     if not (_is_graph(model) and len(model.inputs) == len(model.outputs) == 1):
         return None
@@ -50,8 +72,7 @@ def split(model: tf.keras.Model) -> tuple[tf.keras.Model, tf.keras.Model] | None
     if len(handed_on) != 1 or id(outputs) in fixed:
         return None
     (features,) = handed_on.values()
-    size, limit = (tensor.shape[1:].num_elements() for tensor in (features, inputs))
-    if features is inputs or features.dtype != tf.float32 or not (size and limit and size <= limit):
+    if features is inputs or features.dtype != tf.float32 or not features.shape[1:].num_elements():
         return None
     extractor = tf.keras.Model(inputs, features, name="feature_extractor")
     if not extractor.weights:

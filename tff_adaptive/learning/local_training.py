@@ -16,24 +16,32 @@ from tff_adaptive.learning.steppers import build_stepper
 
 
 class LocalTraining:
-    """Make it outside `tf.function`, and call `run` inside."""
+    """Make it and call `run` outside `tf.function`."""
 
     def __init__(
         self, model: Any, algorithm: Algorithm, feed: Feed, weight_by_examples: bool
     ) -> None:
         self._model, self._algorithm, self._feed = model, algorithm, feed
         self._weight_by_examples = weight_by_examples
-        self._variables = tff.learning.models.ModelWeights.from_model(model)
-        self._trainable = tf.nest.flatten(self._variables.trainable)
+        self._trainable = tf.nest.flatten(model.trainable_variables)
+        # By position. A traced model leaves out those of its frozen feature extractor.
+        self._frozen = getattr(model, "frozen_in_use", None)
+        if self._frozen is None:
+            self._frozen = dict(enumerate(tf.nest.flatten(model.non_trainable_variables)))
+        self._variables = [*self._trainable, *self._frozen.values()]
         if not self._trainable:
             raise ValueError("The model has no trainable weights.")
         self._stepper = build_stepper(algorithm.client_optimizer, self._trainable)
 
     def run(self, clock_offset: Any, clip_norm: Any, weights: Any, client_input: Any) -> Any:
         """Returns the client's `ClientResult`, and its terms of the round's sums of metrics."""
+        frozen = tf.nest.flatten(weights.non_trainable)
+        used = weights._replace(non_trainable=[frozen[position] for position in self._frozen])
+        return tf.function(self._run, autograph=False)(clock_offset, clip_norm, used, client_input)
+
+    def _run(self, clock_offset: Any, clip_norm: Any, weights: Any, client_input: Any) -> Any:
         algorithm, sent = self._algorithm, tf.nest.flatten(weights.trainable)
-        _assign(tf.nest.flatten(self._variables), tf.nest.flatten(weights))
-        batches = self._feed.prepare(client_input, getattr(self._model, "frozen_features", None))
+        _assign(self._variables, tf.nest.flatten(weights))
 
         def view(gradient: Callable[[], Tensors], examples_seen: Any) -> Client:
             gradient_at = functools.partial(self._gradient_at, gradient)
@@ -48,9 +56,10 @@ class LocalTraining:
                 gradient = parts.step_gradient(algorithm, gradient, client)
             return examples + count, self._stepper.step(optimizer_state, gradient)
 
-        examples, _ = self._feed.fold(batches, (0.0, self._stepper.start(clock_offset)), step)
+        start = (0.0, self._stepper.start(clock_offset))
+        examples, _ = self._feed.fold(client_input, start, step)
         update = [a - b for a, b in zip(sent, self._trainable, strict=True)]
-        trained_client = view(lambda: self._mean_gradient(batches), 0)
+        trained_client = view(lambda: self._mean_gradient(client_input), 0)
         update = parts.transformed_update(algorithm, update, trained_client)
 
         squares = [tf.cast(tf.nn.l2_loss(part), tf.float32) for part in update]
@@ -80,19 +89,19 @@ class LocalTraining:
             count = tf.shape(tf.nest.flatten(output.predictions)[0])[0]
         return tape.gradient(output.loss, self._trainable), tf.cast(count, tf.float32)
 
-    def _mean_gradient(self, batches: Any) -> Tensors:
+    def _mean_gradient(self, client_input: Any) -> Tensors:
         def add(state: tuple[Tensors, tf.Tensor], batch: Any) -> tuple[Tensors, tf.Tensor]:
             gradient, count = self._gradient(batch)
             pairs = zip(state[0], parts.dense(gradient, self._trainable), strict=True)
             return [total + g * tf.cast(count, g.dtype) for total, g in pairs], state[1] + count
 
         zeros = [tf.zeros(variable.shape, variable.dtype) for variable in self._trainable]
-        totals, count = self._feed.fold(batches, (zeros, 0.0), add)
+        totals, count = self._feed.fold(client_input, (zeros, 0.0), add)
         return [total / tf.cast(tf.maximum(count, 1), total.dtype) for total in totals]
 
     def _gradient_at(self, gradient: Callable[[], Tensors], weights: Sequence[Any]) -> Tensors:
         """Returns `gradient()` at other weights, and leaves the model and its metrics as found."""
-        variables = [*tf.nest.flatten(self._variables), *self._model.local_variables]
+        variables = [*self._variables, *self._model.local_variables]
         before = _read(variables)
         _assign(self._trainable, weights)
         found = parts.dense(gradient(), self._trainable)

@@ -7,6 +7,7 @@ is pointed at TFF's variables.
 
 import collections
 import contextlib
+import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Iterator
@@ -31,22 +32,19 @@ class Trace:
     Dropout and Keras's other random layers draw from the batch's key. Batch normalisation uses its
     stored statistics, which clients never change, so that training and evaluation agree.
 
-    A frozen feature extractor is traced apart, so that a client can run it once, on large batches.
+    Attributes:
+      extractor: The model's frozen feature extractor, or None. If there is one, the trace leaves it
+        out, and a batch's `x` is its output.
+      trained: The rest of the model.
     """
 
     def __init__(self, wired: WiredModel, loss: Loss) -> None:
         self.model, self.task = wired.keras, wired.task
         self._wired, self._loss = wired, loss
-        x, y = wired.batch_specs
-        key = tf.TensorSpec((2,), tf.int64)
+        self.extractor, self.trained = frozen_features.split_wired(wired)
+        (x, y), key = self.trained.batch_specs, tf.TensorSpec((2,), tf.int64)
         self.batch_spec = collections.OrderedDict(x=x, y=y, key=key)
-
-        extractor, rest = frozen_features.split(self.model) or (None, self.model)
-        self._features = None
-        if extractor is not None:
-            self._features = _traced(lambda x: extractor(x, training=False), x)
-            x = tf.TensorSpec((None, *extractor.output_shape[1:]), tf.float32)
-        self._forward = _traced(lambda *batch: self._run(rest, *batch), x, y, key)
+        self._forward = _traced(lambda *batch: self._run(self.trained.keras, *batch), x, y, key)
         handles = {id(variable.handle) for variable in self.model.variables}
         captured = self._forward.captured_inputs
         if any(c.dtype == tf.resource and id(c) not in handles for c in captured):
@@ -70,7 +68,7 @@ class Trace:
             rules = [variable.constraint for variable in trainable]
             return loss, tape.gradient(loss, trainable), apply_constraints(trainable, rules)
 
-        traced = _traced(step, *self.batch_spec.values())
+        traced = _traced(step, *self._wired.batch_specs, self.batch_spec["key"])
         places = {id(v.handle): (i, v.shape, v.trainable) for i, v in enumerate(self.model.weights)}
         digest = hashlib.sha256(repr(list(places.values())).encode())
         for captured in traced.captured_inputs:
@@ -84,17 +82,13 @@ class Trace:
         """Returns a TFF model with new variables, all zero, in the current graph."""
         return _TracedModel(self)
 
-    def frozen_features(self, stand_ins: StandIns) -> Callable[[tf.Tensor], tf.Tensor] | None:
-        """Returns the function from examples to frozen features, if the model has one."""
-        return self._features and (lambda x: _call(self._features, [x], stand_ins))
+    def reads(self, variable: tf.Variable) -> bool:
+        """Whether `call` needs a stand-in for the variable."""
+        return any(captured is variable.handle for captured in self._forward.captured_inputs)
 
     def call(self, batch: Any, stand_ins: StandIns) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns the loss and the outputs. A batch may hold frozen `features` in place of `x`."""
-        if "features" in batch:
-            x = batch["features"]
-        else:
-            x = (self.frozen_features(stand_ins) or tf.identity)(batch["x"])
-        return _call(self._forward, [x, batch["y"], batch["key"]], stand_ins)
+        """Returns the loss and the outputs."""
+        return _call(self._forward, [batch["x"], batch["y"], batch["key"]], stand_ins)
 
 
 def _traced(function: Callable[..., Any], *specs: tf.TensorSpec) -> Any:
@@ -122,26 +116,27 @@ class _TracedModel(tff.learning.models.VariableModel):
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._stand_ins: StandIns = {}
-        self._trainable = self._copy(trace.model.trainable_variables, True)
-        self._frozen = self._copy(trace.model.non_trainable_variables, False)
-        self.frozen_features = trace.frozen_features(self._stand_ins)
+        self._trainable = [self._copy(each, True) for each in trace.model.trainable_variables]
+        frozen = enumerate(trace.model.non_trainable_variables)
+        self.frozen_in_use = {i: self._copy(each, False) for i, each in frozen if trace.reads(each)}
         # The sum of the loss and its number of terms, and likewise for correct predictions.
         self._sums = tf.Variable(tf.zeros(4), trainable=False)
 
-    def _copy(self, variables: list[tf.Variable], trainable: bool) -> list[tf.Variable]:
-        for variable in variables:
+    def _copy(self, variable: tf.Variable, trainable: bool) -> tf.Variable:
+        if id(variable.handle) not in self._stand_ins:
             self._stand_ins[id(variable.handle)] = tf.Variable(
                 tf.zeros(variable.shape, variable.dtype), trainable, constraint=variable.constraint
             )
-        return [self._stand_ins[id(variable.handle)] for variable in variables]
+        return self._stand_ins[id(variable.handle)]
 
     @property
     def trainable_variables(self) -> list[tf.Variable]:
         return self._trainable
 
-    @property
+    @functools.cached_property
     def non_trainable_variables(self) -> list[tf.Variable]:
-        return self._frozen
+        """Created on demand, so that no client allocates a feature extractor's weights."""
+        return [self._copy(each, False) for each in self._trace.model.non_trainable_variables]
 
     @property
     def local_variables(self) -> list[tf.Variable]:

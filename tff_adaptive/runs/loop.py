@@ -31,7 +31,7 @@ class Loop:
     def __init__(self, path: Path, setup: Setup, trainer: Trainer, console: Console) -> None:
         self._path, self._setup, self._trainer, self._console = path, setup, trainer, console
         plan = setup.schedule.plan
-        self._evaluator = Evaluator(setup.start.wired, setup.loss, setup.metrics)
+        self._evaluator = Evaluator(setup.trained, setup.loss, setup.metrics)
         self._scores: dict[str, Scores] = {}
         self._warned = False
 
@@ -54,6 +54,7 @@ class Loop:
                 )
         earlier = logs.read_log(self._metrics.path)
         self._board = Board(path / folder.TENSORBOARD, setup.record.flags, plan.is_private, earlier)
+        _assign(setup.model, self._progress)  # Features come from the checkpoint's frozen weights.
         if not (path / folder.MODEL).exists():
             self._export()  # A model that cannot be saved should fail now, not after training.
 
@@ -138,7 +139,10 @@ class Loop:
                 rows: Any = slice(None)
                 if 0 < at_most < count:
                     rows = np.arange(at_most) * count // at_most
-                scores[split] = self._evaluator(clients.x[rows], clients.y[rows])
+                x, y = clients.x[rows], clients.y[rows]
+                if self._setup.features is not None:
+                    x = self._setup.features.in_batches((split, len(y)), x)
+                scores[split] = self._evaluator(x, y)
         # A layer may have kept statistics of those examples, whatever `training` said.
         _assign(self._setup.model, progress)
         return scores

@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
@@ -23,11 +24,13 @@ from tff_adaptive.models import fingerprint, loading
 from tff_adaptive.privacy.plan import REGROUPED
 from tff_adaptive.runs import lineage, resuming, scopes
 from tff_adaptive.runs.config import Config
+from tff_adaptive.runs.features import FrozenFeatures
 from tff_adaptive.runs.folder import Record
 from tff_adaptive.runs.planning import Schedule, make_schedule
 from tff_adaptive.runs.starting_model import StartingModel, starting_model
 from tff_adaptive.tasks import objectives
 from tff_adaptive.tasks.task import Task
+from tff_adaptive.tasks.wiring import WiredModel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +54,8 @@ class Setup:
 
     Attributes:
       own_algorithm: The parts that the algorithm brings, without those that the flags choose.
+      features: The outputs of the model's frozen feature extractor, if it has one.
+      trained: The model after that extractor, or else all of it.
       notes: Sentences for the user and the privacy report.
     """
 
@@ -65,6 +70,8 @@ class Setup:
     process: tff.learning.templates.LearningProcess
     record: Record
     notes: tuple[str, ...]
+    features: FrozenFeatures | None
+    trained: WiredModel
 
     @property
     def secret(self) -> bytes:
@@ -143,8 +150,21 @@ def set_up(config: Config, population: Population, code: Code, record: Record | 
             earlier_plans=start.lineage.plans_on(division) or _plans_of(record),
         )
     notes = (*population.notes, *start.notes, *_notes(model, own, graphs, record))
+    features = trace.extractor and FrozenFeatures(trace.extractor, population, config.runtime)
     return Setup(
-        config, population, division, start, loss, metrics, own, schedule, process, record, notes
+        config,
+        population,
+        division,
+        start,
+        loss,
+        metrics,
+        own,
+        schedule,
+        process,
+        record,
+        notes,
+        features,
+        trace.trained,
     )
 
 
@@ -173,7 +193,8 @@ def _process(
     client = config.client
     algorithm = recipes.completed(own, client, config.server, schedule.plan.rounds)
     algorithm = dataclasses.replace(algorithm, aggregator=_other_aggregator(config, own))
-    feed = ArrayFeed(population.train.x.dtype, client.batch_size, client.client_epochs)
+    dtype = population.train.x.dtype if trace.extractor is None else np.dtype(np.float32)
+    feed = ArrayFeed(dtype, client.batch_size, client.client_epochs)
     if code.instrument is not None:
         algorithm, feed = code.instrument(algorithm, feed)
     return build_learning_process(

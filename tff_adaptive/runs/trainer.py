@@ -17,6 +17,7 @@ from tff_adaptive.keys import derive_key, generator
 from tff_adaptive.learning.averaging import averaged
 from tff_adaptive.participation.fleet import Outcome
 from tff_adaptive.runs.checkpoints import Progress
+from tff_adaptive.runs.features import FrozenFeatures
 from tff_adaptive.runs.planning import mask_bounds
 from tff_adaptive.runs.round_metrics import RoundMetrics
 from tff_adaptive.runs.setup import Setup
@@ -40,11 +41,12 @@ class ClientInputs:
     """Turns a client's keys into what `ArrayFeed` takes. It holds no secret."""
 
     clients: Clients
+    features: FrozenFeatures | None = None
 
     def __call__(self, keys: ClientKeys) -> Any:
         x, y = self.clients.examples(keys.client)
         return collections.OrderedDict(
-            x=x,
+            x=x if self.features is None else self.features.of_client(keys.client, x),
             y=y,
             shuffle_key=keys.shuffle_key,
             model_key=keys.model_key,
@@ -70,7 +72,7 @@ class Trainer:
 
     def __init__(self, setup: Setup, inputs: Callable[[ClientKeys], Any] | None = None) -> None:
         self._setup, self.process = setup, setup.process
-        self._inputs = inputs or ClientInputs(setup.population.train)
+        self._inputs = inputs or ClientInputs(setup.population.train, setup.features)
 
     @contextlib.contextmanager
     def running(self, say: Callable[[str], None]) -> Iterator[None]:

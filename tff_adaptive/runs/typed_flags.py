@@ -53,6 +53,8 @@ def check(
     for field, names in _REPLACED.items():
         if getattr(ready.own_algorithm, field) is not None:
             reasons |= dict.fromkeys(names, f"as the algorithm has its own {field}")
+    if ready.features is None:
+        reasons["feature_cache_mb"] = "as the model has no frozen feature extractor"
     reasons |= more or {}
     return warnings([name for name, value in typed.items() if value is not None], reasons)
 

@@ -63,7 +63,7 @@ def run_block(
     """Runs `work` for each client, given as its arguments and its masker (None for no masks)."""
     accumulators, masked = task.zero, list[np.ndarray]()
     for arguments, masker in clients:
-        outputs = work([*task.broadcast, *arguments, *accumulators])
+        outputs = work([*task.broadcast, *map(np.asarray, arguments), *accumulators])
         accumulators, secret = outputs[: len(task.zero)], outputs[len(task.zero) :]
         vectors = [ring.admit(tensor) for ring, tensor in zip(task.rings, secret, strict=True)]
         masked = add_in_rings(task.rings, masked, masker.mask(vectors) if masker else vectors)

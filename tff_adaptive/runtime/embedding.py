@@ -32,7 +32,7 @@ def embed(proto: Any, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     if proto.session_token_tensor_name:
         feeds[proto.session_token_tensor_name] = tf.constant("")
     present = {node.name for node in graph.node}
-    feeds = {name: tensor for name, tensor in feeds.items() if _node_name(name) in present}
+    feeds = {name: tensor for name, tensor in feeds.items() if node_name(name) in present}
     names = _tensor_names(proto.result)
     outputs = tf.graph_util.import_graph_def(graph, feeds, return_elements=names) or []
     # A computation that returns its argument names one tensor on both sides.
@@ -48,19 +48,19 @@ def _tensor_names(binding: Any) -> list[str]:
     return [name for element in binding.struct.element for name in _tensor_names(element)]
 
 
-def _node_name(reference: str) -> str:
+def node_name(reference: str) -> str:
     return reference.lstrip("^").split(":")[0]
 
 
 def _run_first(graph: tf.compat.v1.GraphDef, first: str) -> None:
     """Makes every node that `first` does not need wait for it."""
     nodes = {node.name: node for node in graph.node}
-    needed, pending = set(), [_node_name(first)]
+    needed, pending = set(), [node_name(first)]
     while pending:
         name = pending.pop()
         if name not in needed:
             needed.add(name)
-            pending += map(_node_name, nodes[name].input)
+            pending += map(node_name, nodes[name].input)
     for node in graph.node:
         if node.input and node.name not in needed:
-            node.input.append("^" + _node_name(first))
+            node.input.append("^" + node_name(first))

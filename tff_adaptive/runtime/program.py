@@ -1,5 +1,6 @@
 """Compiles a dataflow into four TensorFlow graphs: before, work, merge and after."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import tensorflow_federated as tff
 
 from tff_adaptive.runtime import values
 from tff_adaptive.runtime.dataflow import Dataflow, Leaf, Phase, Step
+from tff_adaptive.runtime.embedding import node_name
 from tff_adaptive.runtime.graphs import Graph, Runner
 
 Known = dict[Leaf, np.ndarray]
@@ -38,8 +40,9 @@ class Program:
         client_inputs = [leaf for leaf in flow.parameter if leaf.phase is Phase.CLIENT]
 
         work_outputs = fold.accumulated + [each.value for each in secure]
-        self.broadcast = _earlier(work_outputs, Phase.CLIENT)
-        self.work = _graph(self.broadcast + client_inputs + fold.left, work_outputs, speed_up)
+        offered = _earlier(work_outputs, Phase.CLIENT)
+        work = _graph(offered + client_inputs + fold.left, work_outputs, speed_up)
+        self.broadcast, self.work = _without_unread(offered, work)
         merge_constants = _earlier(fold.merged, Phase.CLIENT)
         self.merge = Stage(merge_constants + fold.left + fold.right, fold.merged)
 
@@ -79,6 +82,20 @@ def _earlier(outputs: Sequence[Leaf], phase: Phase) -> list[Leaf]:
             seen.add(leaf.step)
             pending += reversed(leaf.step.inputs)
     return _unique(found)
+
+
+def _without_unread(broadcast: list[Leaf], work: Graph) -> tuple[list[Leaf], Graph]:
+    """Drops those of `work`'s first inputs that it never reads, such as a backbone's weights."""
+    inputs_of = {n.name: n.input for n in tf.compat.v1.GraphDef.FromString(work.definition).node}
+    read, pending = set(), list(work.outputs)
+    while pending:
+        if (name := node_name(pending.pop())) not in read:
+            read.add(name)
+            pending += inputs_of[name]
+    named = zip(broadcast, work.inputs, strict=False)
+    kept = {leaf: name for leaf, name in named if node_name(name) in read}
+    inputs = (*kept.values(), *work.inputs[len(broadcast) :])
+    return list(kept), dataclasses.replace(work, inputs=inputs)
 
 
 def _graph(inputs: Sequence[Leaf], outputs: Sequence[Leaf], finish: Finish = as_it_is) -> Graph:

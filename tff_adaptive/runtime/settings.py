@@ -44,6 +44,15 @@ class RuntimeSettings(Settings):
         role=Role.INCIDENTAL,
         needs=[not_with("runtime", "tff")],
     )
+    feature_cache_mb: int | None = setting(
+        None,
+        "Memory for keeping the outputs of a model's frozen feature extractor, so that it runs "
+        "once on each example. It never changes the result. By default a quarter of the memory, "
+        "times the share of the cores that --workers uses.",
+        at_least=0,
+        role=Role.INCIDENTAL,
+        since=2,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

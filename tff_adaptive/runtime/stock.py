@@ -16,11 +16,14 @@ from pathlib import Path
 from typing import Any
 
 import grpc
+import numpy as np
 import portpicker
+import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_adaptive.errors import UserError
 from tff_adaptive.runtime.cohort import Cohort
+from tff_adaptive.runtime.features import Features
 
 WARNING = (
     "TFF's worker opens a port on every network interface, without authentication, until the run "
@@ -75,7 +78,13 @@ def _with_lists(value: Any) -> Any:
     if isinstance(value, tff.structure.Struct):
         elements = tff.structure.iter_elements(value)
         return tff.structure.Struct([(name, _with_lists(each)) for name, each in elements])
-    return list(value) if isinstance(value, Cohort) else value
+    if isinstance(value, Cohort):
+        return [tf.nest.map_structure(_computed, client) for client in value]
+    return value
+
+
+def _computed(value: Any) -> Any:
+    return np.asarray(value) if isinstance(value, Features) else value
 
 
 def _context(stub: tff.framework.RemoteExecutorStub) -> tff.framework.SyncContext:

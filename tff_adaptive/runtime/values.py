@@ -12,6 +12,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_adaptive.runtime.errors import UnsupportedComputation
+from tff_adaptive.runtime.features import Features
 
 _Reader = Callable[[Any], list[np.ndarray]]
 
@@ -51,7 +52,8 @@ class Arguments:
     def cohort_size(self) -> int:
         return len(self.clients[0][0]) if self.clients else 0
 
-    def of_client(self, position: int) -> list[np.ndarray]:
+    def of_client(self, position: int) -> list[Any]:
+        """Returns a client's arrays. `Features` are left for a worker to compute."""
         return [a for values, read in self.clients for a in read(values[position])]
 
 
@@ -111,7 +113,7 @@ def _reader(spec: tff.Type) -> _Reader:
         return lambda value: [np.asarray(_serialize(value, spec), object)]
     if not isinstance(spec, tff.StructType):
         wanted = np.dtype(object if spec.dtype.kind in "SU" else spec.dtype)
-        return lambda value: [_to_array(value, wanted, spec)]
+        return lambda v: [v if isinstance(v, Features) else _to_array(v, wanted, spec)]
     names, readers = tff.structure.name_list(spec), list(map(_reader, spec.children()))
 
     def read(value: Any) -> list[np.ndarray]:

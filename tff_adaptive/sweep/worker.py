@@ -59,6 +59,8 @@ class Worker:
             sys.modules["keras"].backend.clear_session()
         gc.collect()
         size = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        if "tff_adaptive.runs.features" in sys.modules:  # They have a budget of their own.
+            size -= sys.modules["tff_adaptive.runs.features"].cached_bytes()
         if self._first_size is None:
             self._first_size = size
             gc.freeze()  # Later collections then pass over the libraries' millions of objects.

@@ -3,18 +3,23 @@
 A client's arrays are mostly views of the population's. Those go into Ray's object store once, and
 a block names the bytes that it wants. Ray copies an object to a node when a block there first uses
 it, and the node's workers share that copy.
+
+The worker that first trains a client computes its frozen features, and sends them to the driver's
+cache. From then on they travel as its data does.
 """
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import ray
 
 from tff_adaptive.runtime.cohort import Cohort
-from tff_adaptive.runtime.ray.worker import Part
+from tff_adaptive.runtime.features import Features
+from tff_adaptive.runtime.graphs import Graph
+from tff_adaptive.runtime.ray.worker import Extraction, Part
 
 if TYPE_CHECKING:
     from tff_adaptive.runtime.values import Arguments
@@ -50,7 +55,8 @@ class Store:
         count = min(arguments.cohort_size, _SAMPLED_CLIENTS)
         used = collections.Counter[range | None]()
         for position in range(count):
-            for array in arguments.of_client(position):
+            for value in arguments.of_client(position):
+                array = value.x if isinstance(value, Features) else value
                 used[self._owner(array)] += array.nbytes * arguments.cohort_size // count
         room = self._budget
         for span, array in self._lasting.items():
@@ -58,22 +64,36 @@ class Store:
                 room -= len(span)
                 self._object(array)
 
-    def pack(self, clients: Sequence[Sequence[np.ndarray]]) -> tuple[list[list[Any]], list[Any]]:
-        """Returns the clients' arrays with `Part`s for the stored ones, and the parts' sources."""
-        sources: dict[Any, int] = {}
+    def pack(
+        self, clients: Sequence[Sequence[Any]], number_of: Callable[[Graph], int]
+    ) -> tuple[list[list[Any]], list[Any], list[Features]]:
+        """Returns the clients' arguments with stand-ins for the stored and the missing ones.
 
-        def stand_in(array: np.ndarray) -> np.ndarray | Part:
-            owner = self._owner(array)
-            if owner is not None and owner in self._objects:
-                stored = self._lasting[owner]
-            elif owner is not None and array.nbytes >= _SMALLEST_OBJECT:
-                stored = array
-            else:
-                return array
+        With them come the `Part`s' sources, and the features that the worker will send back.
+        """
+        sources: dict[Any, int] = {}
+        awaited: list[Features] = []
+
+        def part(array: np.ndarray, stored: np.ndarray) -> Part:
             source = sources.setdefault(self._object(stored), len(sources))
             return Part(source, _span(array).start - _span(stored).start, array.shape, array.dtype)
 
-        return [[stand_in(array) for array in arrays] for arrays in clients], list(sources)
+        def stand_in(value: Any) -> Any:
+            if isinstance(value, Features):
+                cache, kept = value.cache, value.cache.kept(value.key)
+                if kept is not None:
+                    return part(kept, kept) if kept.nbytes >= _SMALLEST_OBJECT else kept
+                if send_back := cache.has_room(len(value.x)):
+                    awaited.append(value)
+                return Extraction(number_of(cache.graph), stand_in(value.x), cache.shape, send_back)
+            owner = self._owner(value)
+            if owner is not None and owner in self._objects:
+                return part(value, self._lasting[owner])
+            if owner is not None and value.nbytes >= _SMALLEST_OBJECT:
+                return part(value, value)
+            return value
+
+        return [list(map(stand_in, values)) for values in clients], list(sources), awaited
 
     def _owner(self, array: np.ndarray) -> range | None:
         """Returns the span of the lasting array that `array` is a view of."""

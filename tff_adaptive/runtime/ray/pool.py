@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import functools
 import heapq
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from ray import exceptions
 
 from tff_adaptive.errors import UserError
 from tff_adaptive.runtime import blocks, graphs, values
+from tff_adaptive.runtime.features import Features
 from tff_adaptive.runtime.ray import node, worker
 from tff_adaptive.runtime.ray.data import Store
 
@@ -82,45 +84,52 @@ class RayWorkers:
             return
         if not ray.is_initialized():
             raise UserError("Ray was shut down during the run. Continue with --resume.")
-        if work not in self._graphs:
-            _check_portable(work)
-            self._graphs[work] = len(self._graphs), ray.put(work)
-        graph, definition = self._graphs[work]
         self._start_missing()
         self._store.begin_round(arguments)
         zero = [worker.Zeros.in_place_of(array) for array in task.zero]
         broadcast = ray.put(dataclasses.replace(task, zero=zero))
 
-        def send(member: _Worker, number: int) -> Any:
-            if graph not in member.graphs:
-                member.actor.add_graph.remote(graph, definition)
-                member.graphs.add(graph)
-            inputs, sources = self._store.pack([arguments.of_client(i) for i in cut[number]])
+        def send(member: _Worker, number: int) -> tuple[Any, list[Features]]:
+            number_of = functools.partial(self._send_graph, member)
+            given = [arguments.of_client(i) for i in cut[number]]
+            inputs, sources, awaited = self._store.pack(given, number_of)
             clients = list(zip(inputs, map(masker, cut[number]), strict=True))
-            return member.actor.run.remote(graph, broadcast, clients, *sources)
+            return member.actor.run.remote(number_of(work), broadcast, clients, *sources), awaited
 
         yield from self._in_order(len(cut), send)
 
+    def _send_graph(self, member: _Worker, graph: graphs.Graph) -> int:
+        """Returns the number by which the worker knows the graph from now on."""
+        if graph not in self._graphs:
+            _check_portable(graph)
+            self._graphs[graph] = len(self._graphs), ray.put(graph)
+        number, definition = self._graphs[graph]
+        if number not in member.graphs:
+            member.actor.add_graph.remote(number, definition)
+            member.graphs.add(number)
+        return number
+
     def _in_order(
-        self, count: int, send: Callable[[_Worker, int], Any]
+        self, count: int, send: Callable[[_Worker, int], tuple[Any, list[Features]]]
     ) -> Iterator[blocks.PartialSums]:
         waiting, attempts = list(range(count)), collections.Counter[int]()
-        running: dict[Any, tuple[_Worker, int]] = {}
+        running: dict[Any, tuple[_Worker, int, list[Features]]] = {}
         finished: dict[int, blocks.PartialSums] = {}
         for turn in range(count):
             while turn not in finished:
                 ready = [member for member in self._workers if member.health_check is None]
-                loads = collections.Counter(member for member, _ in running.values())
+                loads = collections.Counter(member for member, *_ in running.values())
                 for depth in range(_BLOCKS_PER_WORKER):
                     for member in ready:
                         due = waiting and waiting[0] < turn + _BLOCKS_AHEAD * len(ready)
                         if due and loads[member] <= depth:
                             number = heapq.heappop(waiting)
-                            running[send(member, number)] = member, number
+                            answer, awaited = send(member, number)
+                            running[answer] = member, number, awaited
                 for answer in self._answers(list(running)):
-                    member, number = running.pop(answer)
+                    member, number, awaited = running.pop(answer)
                     try:
-                        finished[number] = _result(answer)
+                        finished[number] = _sums(answer, awaited)
                     except _WORKER_FAILURES as loss:
                         attempts[number] += 1
                         if attempts[number] == _ATTEMPTS:
@@ -189,13 +198,17 @@ class RayWorkers:
             self._workers.append(_Worker(actor, actor.versions.remote()))
 
 
-def _result(answer: Any) -> blocks.PartialSums:
+def _sums(answer: Any, awaited: list[Features]) -> blocks.PartialSums:
+    """Returns a block's sums, and keeps the features that came with them."""
     try:
-        return ray.get(answer)
+        sums, computed = ray.get(answer)
     except exceptions.RayTaskError as error:
         if isinstance(error.cause, (UserError, *_WORKER_FAILURES)):
             raise error.cause from None
         raise
+    for features, found in zip(awaited, computed, strict=True):
+        features.cache.keep(features.key, found.copy())
+    return sums
 
 
 def _is_faulty_start(error: Exception) -> bool:

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import tff_adaptive
 from tff_adaptive import tf_internals
-from tff_adaptive.runtime import blocks, graphs
+from tff_adaptive.runtime import blocks, features, graphs
 from tff_adaptive.runtime.process import tune_process
 
 # Not every TF_ name: other tools keep their passwords under that prefix.
@@ -51,6 +51,16 @@ class Zeros:
         return np.zeros(self.shape, self.dtype)
 
 
+@dataclasses.dataclass(frozen=True)
+class Extraction:
+    """Stands for the features, each of `shape`, that graph number `graph` computes from `x`."""
+
+    graph: int
+    x: np.ndarray | Part
+    shape: tuple[int, ...]
+    send_back: bool
+
+
 class Worker:
     """Runs blocks. It keeps only graphs, so any other worker can take its place."""
 
@@ -72,17 +82,29 @@ class Worker:
         task: blocks.Task,
         clients: Sequence[tuple[Sequence[Any], Any]],
         *sources: np.ndarray,
-    ) -> blocks.PartialSums:
-        def read(values: Sequence[Any]) -> list[np.ndarray]:
-            return [v.read(sources) if isinstance(v, Part | Zeros) else v for v in values]
+    ) -> tuple[blocks.PartialSums, list[np.ndarray]]:
+        """Returns the block's sums, and the features that the driver asked to have back."""
+        computed = []
 
-        if graph not in self._runners:  # Here, so that a failure reaches the driver.
-            self._runners[graph] = graphs.Runner(self._graphs[graph])
-        return blocks.run_block(
-            self._runners[graph],
-            dataclasses.replace(task, zero=read(task.zero)),
-            ((read(arguments), masker) for arguments, masker in clients),
+        def read(value: Any) -> np.ndarray:
+            if not isinstance(value, Extraction):
+                return value.read(sources) if isinstance(value, Part | Zeros) else value
+            found = features.extract(self._runner(value.graph), read(value.x), value.shape)
+            if value.send_back:
+                computed.append(np.asarray(found))
+            return found
+
+        sums = blocks.run_block(
+            self._runner(graph),
+            dataclasses.replace(task, zero=list(map(read, task.zero))),
+            ((list(map(read, arguments)), masker) for arguments, masker in clients),
         )
+        return sums, computed
+
+    def _runner(self, graph: int) -> graphs.Runner:
+        if graph not in self._runners:  # Not in `add_graph`, so that a failure reaches the driver.
+            self._runners[graph] = graphs.Runner(self._graphs[graph])
+        return self._runners[graph]
 
 
 def versions() -> dict[str, str]:

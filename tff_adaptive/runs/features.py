@@ -1,0 +1,81 @@
+"""A run's frozen features. Runs on one population with one extractor share them."""
+
+import dataclasses
+import functools
+import os
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tff_adaptive import graph_hash, limits, tf_internals
+from tff_adaptive.datasets.population import Population
+from tff_adaptive.learning.feeds import as_float
+from tff_adaptive.runtime.features import FeatureCache, Features
+from tff_adaptive.runtime.graphs import Graph
+from tff_adaptive.runtime.settings import RuntimeSettings
+
+# The last extractor's hash and cache. Features are as secret as the data, and go when it does.
+_CACHES = weakref.WeakKeyDictionary[Population, tuple[str, FeatureCache]]()
+
+
+class FrozenFeatures:
+    """What the trained part of a model takes in place of a population's examples.
+
+    The extractor's weights are read when features are first needed, so after a checkpoint's.
+    """
+
+    def __init__(
+        self, extractor: tf.keras.Model, population: Population, settings: RuntimeSettings
+    ) -> None:
+        self._extractor, self._population, self._settings = extractor, population, settings
+
+    def of_client(self, client: int, x: np.ndarray) -> Features:
+        """Returns a training client's features, which are computed from its examples alone."""
+        return Features(self.cache, client, x)
+
+    def in_batches(self, key: Hashable, x: np.ndarray) -> Any:
+        """Returns what gives the features of a slice of `x`, for evaluation."""
+        return _Slices(self.cache, key, x)
+
+    @functools.cached_property
+    def cache(self) -> FeatureCache:
+        def run(x: tf.Tensor) -> tf.Tensor:
+            return self._extractor(as_float(x), training=False)
+
+        x = self._population.train.x
+        spec = tf.TensorSpec((None, *x.shape[1:]), x.dtype)
+        traced = tf.function(run, autograph=False).get_concrete_function(spec)
+        definition, inputs, outputs = tf_internals.with_constant_weights(traced)
+        sha256, budget = graph_hash.graph_sha256(definition, outputs), _budget(self._settings)
+        known, cache = _CACHES.get(self._population, (None, None))
+        if cache is None or known != sha256 or cache.budget != budget:
+            graph = Graph(definition.SerializeToString(), inputs, outputs)
+            cache = FeatureCache(graph, self._extractor.output_shape[1:], budget)
+            _CACHES[self._population] = sha256, cache
+        return cache
+
+
+def cached_bytes() -> int:
+    """Returns the size of all the features that this process keeps."""
+    return sum(cache.size for _, cache in _CACHES.values())
+
+
+def _budget(settings: RuntimeSettings) -> int:
+    if settings.feature_cache_mb is not None:
+        return settings.feature_cache_mb * 10**6
+    # A sweep runs a trial on each core, and together they keep to the same quarter.
+    cores = len(os.sched_getaffinity(0))
+    return limits.memory() // 4 * min(settings.workers or cores, cores) // cores
+
+
+@dataclasses.dataclass(frozen=True)
+class _Slices:
+    cache: FeatureCache
+    key: Hashable
+    x: np.ndarray
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return self.cache.get((self.key, rows.start, rows.stop), self.x[rows])

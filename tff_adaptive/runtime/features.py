@@ -1,0 +1,93 @@
+"""Runs a frozen feature extractor, and keeps its results within a memory budget. Needs no TFF."""
+
+import dataclasses
+import math
+import tempfile
+import threading
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from tff_adaptive.runtime.graphs import Graph, Runner
+
+# Examples in one call: enough to hide the call's cost, and few enough for the processor's cache.
+_CHUNK = 128
+# One client's features beyond this size go to a temporary file.
+_LARGEST_IN_MEMORY = 2**28
+# What Python needs to hold an entry, which counts when there are a million small ones.
+_ENTRY_BYTES = 512
+# TensorFlow copies an array that starts anywhere else.
+_ALIGNMENT = 64
+
+
+def extract(runner: Runner, x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Returns the float32 features of `x`, each of `shape`. Their bits depend on `x` alone."""
+    features = _allocate((len(x), *shape))
+    for start in range(0, len(x), _CHUNK):
+        (features[start : start + _CHUNK],) = runner([x[start : start + _CHUNK]])
+    return features
+
+
+def _allocate(shape: tuple[int, ...]) -> np.ndarray:
+    size = 4 * math.prod(shape)
+    if size > _LARGEST_IN_MEMORY:
+        with tempfile.TemporaryFile() as file:
+            return np.memmap(file, np.float32, "w+", shape=shape)
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, np.float32, memory.data, -memory.ctypes.data % _ALIGNMENT)
+
+
+class FeatureCache:
+    """One extractor's features, by key. Many threads may use it at once.
+
+    The first entries that fit in `budget` bytes stay. Every client is equally likely to be sampled
+    next, so replacing entries would gain nothing.
+
+    Args:
+      graph: From a batch of stored examples to their features.
+      shape: Of one example's features.
+    """
+
+    def __init__(self, graph: Graph, shape: tuple[int, ...], budget: int) -> None:
+        self.graph, self.shape, self.budget = graph, shape, budget
+        self.size = 0
+        self._runner = Runner(graph)
+        self._kept: dict[Hashable, np.ndarray] = {}
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable, x: np.ndarray) -> np.ndarray:
+        """Returns the features of `x`. One key must always come with the same examples."""
+        features = self.kept(key)
+        if features is None:
+            features = extract(self._runner, x, self.shape)
+            self.keep(key, features)
+        return features
+
+    def kept(self, key: Hashable) -> np.ndarray | None:
+        return self._kept.get(key)
+
+    def has_room(self, examples: int) -> bool:
+        return self.size + self._cost(examples) <= self.budget
+
+    def keep(self, key: Hashable, features: np.ndarray) -> None:
+        with self._lock:
+            if key not in self._kept and self.has_room(len(features)):
+                features.flags.writeable = False
+                self._kept[key] = features
+                self.size += self._cost(len(features))
+
+    def _cost(self, examples: int) -> int:
+        return 4 * examples * math.prod(self.shape) + _ENTRY_BYTES
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Features:
+    """Stands for one client's features, so that the worker that trains it can compute them."""
+
+    cache: FeatureCache
+    key: Hashable
+    x: np.ndarray
+
+    def __array__(self, dtype: Any = None) -> np.ndarray:
+        return self.cache.get(self.key, self.x)
