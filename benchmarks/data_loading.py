@@ -3,6 +3,7 @@
 python benchmarks/data_loading.py load PATH      any data that --data takes
 python benchmarks/data_loading.py emnist PATH    TFF's database, built from PATH, as --data=emnist
 python benchmarks/data_loading.py rows           tables of 1 and 10 times EMNIST's rows
+python benchmarks/data_loading.py csv CHECKOUT   CSV files, here and in another checkout, in turn
 python benchmarks/data_loading.py million        a million memory-mapped clients
 """
 
@@ -22,9 +23,10 @@ from typing import Any
 
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+# A new process inherits this, and so loads the checkout that is being timed.
+_CHECKOUT, _HERE = "DATA_LOADING_CHECKOUT", str(Path(__file__).resolve().parents[1])
+sys.path.insert(0, os.environ.get(_CHECKOUT, _HERE))
 
-from tff_adaptive.datasets.export import write_npz
 from tff_adaptive.datasets.load import load_population
 from tff_adaptive.datasets.population import Population, model_input
 from tff_adaptive.datasets.settings import DataSettings
@@ -99,23 +101,41 @@ def _emnist(data: str, folder: Path) -> None:
     _apart(_load, "Later run", "emnist")
 
 
-def _rows(folder: Path) -> None:
+def _write_rows(path: Path, times: int) -> None:
     random = np.random.default_rng(0)
     values = random.integers(10_000, size=(_EMNIST_ROWS, 4)).tolist()
     rows = [f"0.{a},0.{b},0.{c},0.{d}" for a, b, c, d in values]
-    for times in (1, 10):
-        with (folder / "t.csv").open("w") as table, (folder / "t.jsonl").open("w") as lines:
-            table.write("client,label,a,b,c,d\n")
-            for _ in range(times):
-                clients = random.integers(3600 * times, size=_EMNIST_ROWS).tolist()
-                for i, (client, x) in enumerate(zip(clients, rows, strict=True)):
-                    table.write(f"c{client},{i % 10},{x}\n")
-                    lines.write(f'{{"client": {client}, "label": {i % 10}, "x": [{x}]}}\n')
-        for name in ("t.csv", "t.jsonl"):
-            _apart(_load, f"{times * _EMNIST_ROWS:,} rows of {name[2:]}", str(folder / name))
+    is_csv = path.suffix == ".csv"
+    line = "c{},{},{}\n" if is_csv else '{{"client": {}, "label": {}, "x": [{}]}}\n'
+    with path.open("w") as file:
+        file.write("client,label,a,b,c,d\n" * is_csv)
+        for _ in range(times):
+            clients = random.integers(3600 * times, size=_EMNIST_ROWS).tolist()
+            file.writelines(line.format(clients[i], i % 10, x) for i, x in enumerate(rows))
+
+
+def _rows(folder: Path) -> None:
+    for name, times in (("t.csv", 1), ("t.csv", 10), ("t.jsonl", 1)):
+        path = folder / name
+        _write_rows(path, times)
+        title = f"{times * _EMNIST_ROWS:,} rows of {name[2:]}, {path.stat().st_size / 1e6:.0f} MB"
+        _apart(_load, title, str(path))
+
+
+def _csv(other: str, folder: Path) -> None:
+    _write_rows(folder / "features.csv", 1)
+    sample = load_population(DataSettings()).train
+    rows = np.c_[sample.y, 255 - sample.x.reshape(len(sample.y), -1)].tolist()
+    (folder / "pixels.csv").write_text("".join(",".join(map(str, r)) + "\n" for r in rows) * 15)
+    for name in ("features.csv", "pixels.csv"):
+        for checkout in (_HERE, other) * 3:
+            os.environ[_CHECKOUT] = checkout
+            _apart(_load, f"{name} in {checkout}", str(folder / name))
 
 
 def _write_clients(count: int, path: Path) -> None:
+    from tff_adaptive.datasets.export import write_npz
+
     x = np.random.default_rng(0).integers(256, size=(4 * count, 28, 28), dtype=np.uint8)
     population = Population.from_arrays(x, x[:, 0, 0] % 10, num_clients=count)
     write_npz(population, path, compress=False)
@@ -130,7 +150,7 @@ def _million(folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("what", choices=("load", "emnist", "rows", "million"))
+    parser.add_argument("what", choices=("load", "emnist", "rows", "csv", "million"))
     parser.add_argument("path", nargs="?", default="sample")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -139,6 +159,8 @@ def main() -> None:
                 _apart(_load, arguments.path, arguments.path)
         elif arguments.what == "emnist":
             _emnist(arguments.path, Path(folder))
+        elif arguments.what == "csv":
+            _csv(arguments.path, Path(folder))
         else:
             {"rows": _rows, "million": _million}[arguments.what](Path(folder))
 
