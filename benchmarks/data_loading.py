@@ -24,8 +24,7 @@ from typing import Any
 import numpy as np
 
 # A new process inherits this, and so loads the checkout that is being timed.
-_CHECKOUT, _HERE = "DATA_LOADING_CHECKOUT", str(Path(__file__).resolve().parents[1])
-sys.path.insert(0, os.environ.get(_CHECKOUT, _HERE))
+sys.path.insert(0, os.environ.get("CHECKOUT") or str(Path(__file__).resolve().parents[1]))
 
 from tff_adaptive.datasets.load import load_population
 from tff_adaptive.datasets.population import Population, model_input
@@ -126,11 +125,11 @@ def _csv(other: str, folder: Path) -> None:
     _write_rows(folder / "features.csv", 1)
     sample = load_population(DataSettings()).train
     rows = np.c_[sample.y, 255 - sample.x.reshape(len(sample.y), -1)].tolist()
-    (folder / "pixels.csv").write_text("".join(",".join(map(str, r)) + "\n" for r in rows) * 15)
+    (folder / "pixels.csv").write_text("".join(",".join(map(str, r)) + "\n" for r in rows) * 12)
     for name in ("features.csv", "pixels.csv"):
-        for checkout in (_HERE, other) * 3:
-            os.environ[_CHECKOUT] = checkout
-            _apart(_load, f"{name} in {checkout}", str(folder / name))
+        for checkout in ("", other):
+            os.environ["CHECKOUT"] = checkout
+            _apart(_load, f"{name} in {checkout or 'this checkout'}", str(folder / name))
 
 
 def _write_clients(count: int, path: Path) -> None:

@@ -401,6 +401,7 @@ def test_a_flipped_bit_in_an_npz_is_noticed(write, writers, load, tmp_path):
     [
         (b"", "is empty"),
         (b"\x80\x04\x95", "pickle"),
+        (b"(dp0\nVx\np1\nI1\ns.", "pickle"),
         (b"\x93NUMPY\x01\x00", "single array"),
         (b"<!DOCTYPE html><p>a,b</p>", "web page"),
         (bytes(range(1, 200)), "no format"),

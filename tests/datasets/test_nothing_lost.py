@@ -87,6 +87,14 @@ def test_every_type_is_read_and_other_files_are_counted(load, tmp_path, caplog):
     assert "2 of the 12 files" in caplog.text and "1.eps" in caplog.text
 
 
+def test_hidden_images_are_counted_and_clutter_is_not(load, tmp_path, caplog):
+    folder_of(tmp_path, LEVELS)
+    for name in (".copy.png", "._0.png", ".DS_Store"):
+        Image.fromarray(LEVELS[0]).save(tmp_path / "0" / name, "PNG")
+    assert len(rows(load(tmp_path))) == 8
+    assert "1 of the 9 files" in caplog.text and ".copy.png" in caplog.text
+
+
 def test_every_unreadable_image_is_named_and_postscript_is_never_run(load, tmp_path):
     folder_of(tmp_path, LEVELS)
     Image.fromarray(LEVELS[0]).save(tmp_path / "0" / "a.png", "EPS")

@@ -50,6 +50,9 @@ SAME = {
     "decimal commas": GERMAN,
     "grouped thousands": GERMAN.replace("1250", "1.250").replace("2000", "2.000"),
     "quoted thousands": CLEAN.replace("1250.5", '"1,250.5"').replace("2000", '"2,000"'),
+    "negatives in brackets": CLEAN.replace("-3", "(3.00)"),
+    "trailing minus": GERMAN.replace("-3", "3,00-"),
+    "full-width digits": CLEAN.replace("0.25", "\uff10\uff0e\uff12\uff15"),
     "sep line": "sep=;\n" + GERMAN,
     "title": "Survey of 2024, second wave\n\n" + CLEAN,
     "padded title": "Survey;;;\nExported;2024;;\n;;;\n" + GERMAN,
@@ -268,6 +271,11 @@ def test_a_typed_number_is_never_read_as_thousands(load, tmp_path):
     path = workbook(tmp_path / "t.xlsx", s=[["user", "a", "y"], ["u", "2,5", 0], ["u", 1.234, 1]])
     with pytest.raises(UserError, match=r"row 3, column 'a'.*Write all numbers alike"):
         load(path)
+
+
+def test_dates_written_as_numbers_get_a_warning(read, caplog):
+    read("\n".join(["client,day,label", *(f"{i % 4},{20240101 + i % 28},1" for i in range(40))]))
+    assert "'day' looks like a timestamp" in caplog.text
 
 
 def test_columns_that_only_tell_rows_apart_get_a_warning_whose_advice_works(read, caplog):

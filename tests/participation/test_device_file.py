@@ -34,6 +34,7 @@ PLAIN = "client_id,availability,peak_hour\n007,0.5,22.5\né,1,3\n"
         PLAIN.replace("\n", "\r"),
         "Devices of 2024\n\n" + PLAIN,
         "sep=,\n" + PLAIN,
+        PLAIN + "Total,1.5,25.5\n",
         '[{"id": "007", "availability": 0.5, "peak_hour": "22:30"},\n'
         ' {"id": "e\\u0301", "availability": 1, "peak_hour": 3}]',
         '{"007": {"availability": 0.5, "peak_hour": 22.5}, "é": {"availability": 1, '

@@ -45,6 +45,8 @@ def _kind(name: str, column: np.ndarray) -> str | None:
     # Unix time since 1998, in seconds, milliseconds, microseconds or nanoseconds.
     if any(low > 9e8 * unit and high < 2.2e9 * unit for unit in (1, 1e3, 1e6, 1e9)):
         return "a timestamp"
+    if whole and low > 19e6 and high < 21e6 and (first % 10_000 <= 1231).all():  # As in 20240131.
+        return "a timestamp"
     if whole and distinct == len(first):
         if (np.diff(first) > 0).all() or np.ptp(column) < 1.1 * len(column):
             return "a row number"

@@ -45,6 +45,8 @@ def read_device_file(
         ) from None
     columns = _find_columns(path, header)
     id_column = columns.pop(_ID)
+    totals = {"Total", "TOTAL", "total", "Totals", "Grand Total"}.difference(client_ids)
+    rows = [(where, row) for where, row in rows if row[id_column] not in totals]
     cells = {row[i].removesuffix("%"): where for where, row in rows for i in columns.values()}
     if reading_version == 1 and separator == ";":  # It took either mark for a decimal one.
         rows = [

@@ -14,15 +14,16 @@ from pyarrow import csv
 from tff_adaptive import limits
 from tff_adaptive.errors import UserError
 from tff_adaptive.tables.grid import Grid
-from tff_adaptive.tables.text import open_text
+from tff_adaptive.tables.text import read_text
 
 _SAMPLE_CHARACTERS, _SAMPLE_LINES = 1 << 13, 100
+# Arrow reads a block once for each column, which is three times as fast if it fits in the cache.
+_BLOCK_BYTES = 1 << 21
 
 
 def read_grid(path: Path, source: str) -> Grid:
     """Reads the file at `path`, which messages call `source`."""
-    with open_text(path, source) as file:
-        text = file.read()
+    text = read_text(path, source)
     if (zero := text.find("\0")) >= 0:
         line = text.count("\n", 0, zero) + 1
         raise UserError(f"{source}, line {line} has a zero byte, so it is not a text file.")
@@ -57,9 +58,12 @@ def _rows_of_width(data: bytes, separator: str, width: int) -> tuple[pa.Table, l
         others.append(row)
         return "skip"
 
+    starts = range(0, len(data) - _BLOCK_BYTES // 2, _BLOCK_BYTES // 2)
+    short_rows = all(data.find(b"\n", at, at + _BLOCK_BYTES // 2) >= 0 for at in starts)
+    block = _BLOCK_BYTES if short_rows and b'"' not in data else limits.LINE_BYTES
     cells = csv.read_csv(
         pa.BufferReader(data),
-        csv.ReadOptions(column_names=names, use_threads=False, block_size=limits.LINE_BYTES),
+        csv.ReadOptions(column_names=names, use_threads=False, block_size=block),
         csv.ParseOptions(
             delimiter=separator,
             newlines_in_values=True,

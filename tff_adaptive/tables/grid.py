@@ -109,9 +109,9 @@ def _first_row(
     """Returns where the table starts, and whether that row is a header."""
 
     def has_names(i: int) -> bool:
-        numbers = [cell for cell in rows[i] if numerals.is_number(cell)]
+        numbers = [cell for cell in rows[i] if cell.isdecimal() or numerals.is_number(cell)]
         # pandas calls unnamed columns 0, 1, 2.
-        if numbers and any(map(is_known, rows[i])):
+        if numbers and any(map(is_known, set(rows[i]) - set(numbers))):
             return _count_up(numbers) or len(set(numbers)) == len(numbers) < len(rows[i]) - 1
         return not numbers or (len(numbers) > 4 and _count_up(numbers))
 
@@ -119,7 +119,7 @@ def _first_row(
     full = [
         i
         for i, cells in enumerate(rows)
-        if sum(bool(cell.strip()) for cell in cells) > max(1, width // 2)
+        if len(list(filter(str.strip, cells))) > max(1, width // 2)
         and (len(cells) >= width - 1 or not _is_remark(cells))
     ] or [0]
     headers = list(itertools.takewhile(has_names, full))

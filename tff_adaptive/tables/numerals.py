@@ -13,6 +13,9 @@ from tff_adaptive.tables.names import cleaned
 _WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 _MARKS = {"point": ".", "comma": ","}
 _SPACING = " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
+_SIGNS = str.maketrans("\u2212\uff0d\uff0b\uff0e\uff0c", "--+.,")  # Minus, and full-width forms.
+# Accountants write (1.50) or 1.50- for -1.50. A lone 65- may be an age group.
+_ACCOUNTING = re.compile(r"\(([\d.,].*)\)|(\d.*[.,]\d+)-")
 
 
 def _pattern(mark: str, other: str) -> re.Pattern[str]:
@@ -29,7 +32,9 @@ _TO_PYTHON = {
 
 def parse(text: str, mark: str) -> float | None:
     """Returns the number that `text` is when decimals follow a point or a comma, if it is one."""
-    text = cleaned(text).replace("\N{MINUS SIGN}", "-")
+    text = cleaned(text).translate(_SIGNS)
+    if text.endswith((")", "-")) and (negative := _ACCOUNTING.fullmatch(text)):
+        text = f"-{negative[1] or negative[2]}"
     if _PATTERNS[mark].fullmatch(text):
         return float(text.translate(_TO_PYTHON[mark]))
     return _WORDS.get(text.lower())

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import charset_normalizer
 
@@ -18,25 +18,26 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252", "
 
 
 def _decode(data: bytes) -> charset_normalizer.CharsetMatch:
-    """Returns the encoding and text of `data`."""
     # Tables are not prose: judged by how natural all of their text looks, valid UTF-8 can lose
     # to Windows-1252. So an encoding must decode everything, but only the start is judged.
-    match = charset_normalizer.from_bytes(
+    return charset_normalizer.from_bytes(
         data, 1, 16, threshold=100, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    ).best()
-    assert match is not None, "Latin-1 decodes any bytes."
-    return match
+    )[0]
 
 
-def open_text(path: Path, source: str) -> IO[str]:
+def read_text(path: Path, source: str) -> str:
     """Returns the text at `path`, which messages call `source`. Every line ends in `\\n`."""
     # The bytes, the text and the cells are in memory together.
     limits.check_memory(source, 3 * path.stat().st_size)
-    data = path.read_bytes()
-    encoding = _decode(data).encoding
-    if not encoding.startswith(("utf", "ascii")):
+    decoded = _decode(path.read_bytes())
+    if not decoded.encoding.startswith(("utf", "ascii")):
         warn(f"{source} was read as Western European text. If it is not, save it as UTF-8.")
-    return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig" if encoding == "utf_8" else encoding)
+    return str(decoded).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def open_text(path: Path, source: str) -> io.StringIO:
+    """Returns `read_text`'s text as a file."""
+    return io.StringIO(read_text(path, source))
 
 
 def beginning(path: Path) -> str:
@@ -53,17 +54,14 @@ def is_json(text: str) -> bool:
 
 def json_values(path: Path, source: str) -> Iterator[tuple[str, Any]]:
     """Yields the one value in a JSON file, or that of each line of JSON Lines, with its place."""
-    text, start, number = open_text(path, source), "", 0
-    while not start.strip() and (line := text.readline()):
-        start, number = start + line, number + 1
-    line = start.strip()
-    if line.startswith("{") and line.endswith("}") and line.count("{") == line.count("}"):
-        while line:
-            if line.strip():
-                yield f"{source}, line {number}", _parse(line.rstrip(), source, number)
-            line, number = text.readline(), number + 1
+    text = read_text(path, source)
+    first = re.search(r"\S.*|\Z", text)[0].strip()  # type: ignore[index]
+    if first.startswith("{") and first.endswith("}") and first.count("{") == first.count("}"):
+        for number, line in enumerate(re.finditer(r".*\n?", text), 1):
+            if record := line[0].rstrip():
+                yield f"{source}, line {number}", _parse(record, source, number)
     else:
-        yield source, _parse(start + text.read(), source, 1)
+        yield source, _parse(text, source, 1)
 
 
 def _parse(text: str, source: str, line: int) -> Any:

@@ -1,7 +1,6 @@
 """Gives a text table's columns their types: numbers, or codes of distinct cells."""
 
 import contextlib
-import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -17,22 +16,22 @@ _BLOCK_ROWS = 1 << 12
 def decimal_mark(table: TextTable, columns: Sequence[int], advice: str) -> str:
     """Returns the style in which these columns write numbers: point or comma."""
 
+    def having(mark: bytes) -> Iterator[int]:
+        """Searches the raw text, which is far quicker than searching each cell."""
+        for i in columns:
+            if any(mark in bytes(chunk.buffers()[2] or b"") for chunk in table.columns[i].chunks):
+                yield i
+
     def marked_cells() -> Iterator[str]:
-        for column in (table.columns[i] for i in columns):
-            # Searching the raw text is far quicker than searching each cell.
-            if any(re.search(b"[.,]", chunk.buffers()[2] or b"") for chunk in column.chunks):
-                for start in range(0, len(column), _BLOCK_ROWS):
-                    yield from column.slice(start, _BLOCK_ROWS).unique().to_pylist()
+        for i in sorted({*having(b"."), *having(b",")}):
+            for start in range(0, len(table.lines), _BLOCK_ROWS):
+                yield from table.columns[i].slice(start, _BLOCK_ROWS).unique().to_pylist()
 
     def place(cell: str) -> str:
         row, i = next((r, i) for i in columns if (r := table.columns[i].index(cell).as_py()) >= 0)
         return f"{table.place(row)}, column {table.names[i]!r}"
 
-    if table.separator != ";" and not any(
-        re.search(b",", chunk.buffers()[2] or b"")
-        for i in columns
-        for chunk in table.columns[i].chunks
-    ):
+    if table.separator != ";" and not list(having(b",")):
         return "point"
     return numerals.decimal_mark(marked_cells(), table.separator, place, advice)
 

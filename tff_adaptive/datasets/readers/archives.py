@@ -5,7 +5,6 @@ import dataclasses
 import gzip
 import lzma
 import re
-import shutil
 import tarfile
 import tempfile
 import zipfile
@@ -26,7 +25,7 @@ _OPENERS: dict[bytes, Callable[..., Any]] = {
     rb"\xfd7zXZ\x00|\x5d\x00\x00": lzma.open,
 }
 _FAULTS = (EOFError, OSError, RuntimeError, ValueError, lzma.LZMAError, zlib.error)
-_CLUTTER = ("__MACOSX", "__pycache__")
+_CLUTTER = re.compile(r"__MACOSX|__pycache__|\._.*|\.[^.]*")
 _DEEPEST = 3
 
 
@@ -46,8 +45,12 @@ class File:
 
 
 def entries(folder: Path) -> list[Path]:
-    """Returns what a folder holds, less hidden files and what tools leave behind."""
-    return sorted(p for p in folder.iterdir() if p.name[0] != "." and p.name not in _CLUTTER)
+    """Returns what a folder holds, less what tools leave behind."""
+    return sorted(path for path in folder.iterdir() if not _CLUTTER.fullmatch(path.name))
+
+
+def _visible(folder: Path) -> list[Path]:
+    return [path for path in entries(folder) if path.name[0] != "."]
 
 
 def zip_kind(path: Path, source: object) -> str:
@@ -115,7 +118,7 @@ class Unpacker:
                     "no room, set TMPDIR to a folder with more."
                 ) from None
             raise DamagedFile(path, error) from None
-        while target.is_dir() and len(inside := entries(target)) == 1:
+        while target.is_dir() and len(inside := _visible(target)) == 1:
             target = inside[0]
         return target
 
@@ -123,12 +126,8 @@ class Unpacker:
         with tarfile.open(packed, "r:") as archive:
             members = archive.getmembers()
             self._admit([(m.name, m.size, m.isfile() or m.isdir()) for m in members], path)
-            # Only contents are copied, so that owners and permissions have no effect.
             for member in members:
-                if stream := archive.extractfile(member):
-                    (target / member.name).parent.mkdir(parents=True, exist_ok=True)
-                    with (target / member.name).open("wb") as out:
-                        shutil.copyfileobj(stream, out)
+                archive.extract(member, target, set_attrs=False)  # No owners or permissions.
 
     def _admit(self, members: list[tuple[str, int, bool]], path: Path) -> None:
         """Checks each member's name, size and whether it is plain, before any is written."""

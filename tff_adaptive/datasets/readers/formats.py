@@ -26,7 +26,7 @@ _MODULES = {
 }
 _ADVICE = {
     rb"\x93NUMPY": "is a single array. Save inputs and labels together: np.savez(path, x=x, y=y)",
-    rb"\x80[\x02-\x05]": (
+    rb"\x80[\x02-\x05]|\([dl]p0\n|\}q\0|\]q\0|cnumpy\.": (
         "is a pickle, which could run code and is never loaded. If you trust it, load it with "
         "pickle.load, and save its inputs and labels with np.savez(path, x=x, y=y)"
     ),

@@ -20,7 +20,7 @@ from tff_adaptive.tables.names import listed, plain
 
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|copying|citation|(sha|md)\d+sums|_success|_(common_)?metadata)(\.txt)?"
-    r"|thumbs\.db|desktop\.ini|dataset_(infos?|dict)\.json"
+    r"|\..*|~\$.*|thumbs\.db|desktop\.ini|dataset_(infos?|dict)\.json"
     r"|.*(\.(md|rst|py|ipynb|sh|ya?ml|toml|log|pdf|html|names|lock)|mapping\.txt|~)",
     re.IGNORECASE,
 )
@@ -53,12 +53,11 @@ def read(path: Path, inputs: Inputs) -> Examples:
         as_version_1 = inputs.settings.reading_version == 1
         suffixes = pictures.SUFFIXES_OF_VERSION_1 if as_version_1 else pictures.SUFFIXES
         found = list(_walk(given.content, _DEEPEST))
-        images = [p for p in found if p.suffix.lower() in suffixes]
-        others = [
-            p for p in found if p.suffix.lower() not in suffixes and not _NOT_DATA.fullmatch(p.name)
-        ]
+        wanted = [p for p in found if not _NOT_DATA.fullmatch(p.name)]
+        images = [p for p in wanted if p.suffix.lower() in suffixes]
+        others = [p for p in wanted if p.suffix.lower() not in suffixes]
         if len(images) > len(others) and any(p.parent != given.content for p in images):
-            _count_aloud(given, found, set(images), "images that can be decoded")
+            _count_aloud(given, found, set(images), "named as images of a known type")
             return pictures.read_folder(given, images, inputs)
         parts, used = _parts_in(given, others, inputs.settings.classes, unpacker)
         _count_aloud(given, found, used, "part of the data set")
@@ -69,7 +68,7 @@ def _count_aloud(folder: File, found: list[Path], used: set[Path], what: str) ->
     if passed := [path.relative_to(folder.content) for path in found if path not in used]:
         warn(
             f"{len(passed):,} of the {len(found):,} files in {folder.path} were left out, as they "
-            f"are not {what}: {listed(passed, 5)}."
+            f"are hidden or not {what}: {listed(passed, 5)}."
         )
 
 
@@ -113,7 +112,7 @@ def _missing(path: Path) -> UserError:
 
 def _walk(folder: Path, depth: int) -> Iterator[Path]:
     for path in archives.entries(folder):
-        if path.is_dir():
+        if path.is_dir() and path.name[0] != ".":
             if not depth:
                 raise UserError(f"{path} lies too deep. Give the folder that holds the data alone.")
             yield from _walk(path, depth - 1)
