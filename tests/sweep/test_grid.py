@@ -114,3 +114,25 @@ def test_a_bad_file_is_refused(sweep, tmp_path, content, message):
     (tmp_path / "a.json").write_text(content if isinstance(content, str) else json.dumps(content))
     with pytest.raises(UserError, match=message):
         sweep(f"--sweep={tmp_path / 'a.json'}")
+
+
+@pytest.mark.parametrize("written", ["mu=0.1,1,gamma=2,3", "mu=0.1,gamma=2,mu=1,gamma=3"])
+def test_each_argument_of_an_algorithm_is_an_axis(sweep, pool, table, charts, tmp_path, written):
+    (tmp_path / "mine.py").touch()
+    algorithms = f"--algorithm={tmp_path}/mine.py:idea,fedavg"
+    sweep(algorithms, f"--algorithm_args={written}", "--seeds=1")
+    rows = [
+        (row["arm"], row["setting_mu"], row["setting_algorithm_gamma"])
+        for row in table("configurations")
+    ]
+    mine = [("mine.py:idea", mu, gamma) for mu in ("0.1", "1") for gamma in "23"]
+    assert rows == [*mine, ("fedavg", "", "")]
+    assert ("mu=1", "gamma=3") in [flags.get("algorithm_args") for flags in pool.started]
+    assert "accuracy_over_mu" in charts
+
+
+def test_a_typed_flag_that_no_trial_uses_gets_a_warning(sweep, capsys, tmp_path):
+    (tmp_path / "flags.txt").write_text("--averaging_power=3\n")
+    flags = ("--weight_averaging=none", f"--flagfile={tmp_path}/flags.txt", "--dry_run")
+    sweep("--algorithm=fadabound,fedavg", "--gamma=0.1", "--algorithm_args=mu=1", *flags)
+    assert re.findall(r"--(\w+) has no effect", capsys.readouterr().out) == ["algorithm_args"]

@@ -114,3 +114,34 @@ def test_tensorboard_shows_every_trial_with_its_metrics(sweep, pool, out):
         (1, "search"): [],
         (0.01, "final"): [0.81],
     }
+
+
+@pytest.mark.parametrize("key", ["model_sha256", "algorithm_sha256"])
+def test_runs_with_equal_flags_and_other_code_are_not_seeds(
+    sweep, made_up_run, table, tmp_path, key
+):
+    for seed, code in enumerate("aab"):
+        made_up_run(tmp_path / f"runs/{seed}", seed=seed)
+        file = tmp_path / f"runs/{seed}/summary.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | {key: code * 64}))
+    sweep(tmp_path / "runs")
+    rows = [(row["runs"], row[f"setting_{key}"]) for row in table("results")]
+    assert rows == [("2", "aaaaaaaa"), ("1", "bbbbbbbb")]
+
+
+def test_a_task_is_chosen_and_reported_by_its_own_metric(sweep, pool, table, charts, out):
+    def as_regression():
+        path, error = wait()
+        for file in (path / "summary.json", path / "metrics.jsonl"):
+            text = file.read_text().replace("tenth_accuracy", "tenth_rmse")
+            text = text.replace("accuracy", "r2").replace('{"test', '{"main_metric": "r2", "test')
+            file.write_text(text.replace('{"main', '{"test_baseline_r2": 0, "main'))
+        return path, error
+
+    wait, pool.wait = pool.wait, as_regression
+    sweep("--client_learning_rate=0.001,0.01,0.1")
+    (row,) = table("results")
+    assert (row["setting_client_learning_rate"], row["test_r2_mean"]) == ("0.01", "0.72")
+    page = " ".join((out / "report.md").read_text().split())
+    assert "test R² | trivial baseline | worst tenth (rmse)" in page and "0.72 ± 0.01 | 0 |" in page
+    np.testing.assert_allclose(points(charts["r2_by_rounds"])[:, 1], [0.36, 0.72])

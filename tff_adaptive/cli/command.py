@@ -52,6 +52,13 @@ def parse(
     return {name: values[name].value for name in values if values[name].present}, words
 
 
+def split_flag_files(argv: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Returns the words that name flag files, and the other words."""
+    named = [i for i, word in enumerate(argv) if word.lstrip("-").startswith("flagfile")]
+    named += [i + 1 for i in named if "=" not in argv[i]]
+    return [argv[i] for i in sorted(named)], [w for i, w in enumerate(argv) if i not in named]
+
+
 def build(group: type[_S], given: Mapping[str, Any]) -> _S:
     """Makes one group of settings from those of `given` that belong to it."""
     return group(**{d.name: given[d.name] for d in declarations(group) if d.name in given})

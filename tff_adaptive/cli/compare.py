@@ -20,6 +20,7 @@ Runs a grid of algorithms, settings and seeds, and writes one report.
 
   compare --output_dir=DIR                 Fadabound, Fadam and FedAvg on the embedded sample
   compare --algorithm=fadabound,fadam --client_learning_rate=0.001,0.01,0.1 --epsilon=2,inf
+  compare --algorithm=fedprox --algorithm_args=mu=0.01,0.1,1
   compare --sweep=FILE --output_dir=DIR    named arms, each with its own grid
   compare DIR                              redraws a sweep's report, and trains nothing
   compare RUN RUN ... --output_dir=DIR     compares existing runs
@@ -112,7 +113,11 @@ def compare(argv: list[str]) -> None:
 
     if sweep is None:
         report_on([Path(word).expanduser() for word in folders], own.output_dir, console.say)
-    elif not run_sweep(sweep, own, startup.prepare, console.say):
+        return
+    typed, _ = command.parse(command.split_flag_files(argv)[1], USAGE, groups)
+    if not run_sweep(
+        sweep, own, [name for name in typed if name in shared], startup.prepare, console.say
+    ):
         raise SystemExit(1)
 
 

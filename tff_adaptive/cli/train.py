@@ -30,10 +30,9 @@ def filed_and_typed(
     """Returns the flags from flag files, and those on the command line itself."""
     groups = [*more, *config.GROUPS.values()]
     command.parse(argv, usage, groups)
-    from_files = [i for i, word in enumerate(argv) if word.lstrip("-").startswith("flagfile")]
-    from_files += [i + 1 for i in from_files if "=" not in argv[i]]
-    typed, _ = command.parse([w for i, w in enumerate(argv) if i not in from_files], usage, groups)
-    filed, _ = command.parse([w for i, w in enumerate(argv) if i in from_files], usage, groups)
+    filed, typed = (
+        command.parse(words, usage, groups)[0] for words in command.split_flag_files(argv)
+    )
     return (config.with_version(filed) if filed else filed), typed
 
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tff_adaptive.sweep import values
-from tff_adaptive.sweep.standings import Outcome, Standing, mean_and_deviation
+from tff_adaptive.sweep.measures import Measure
+from tff_adaptive.sweep.standings import Outcome, Standing, mean_and_stddev, measures_of
 from tff_adaptive.sweep.tables import largest
 
 _MOST_LINES = 10
@@ -23,7 +24,7 @@ class Line:
 
     Attributes:
       starred: The x of the chosen configuration.
-      level: The accuracy without privacy, which has no place on an axis of epsilon.
+      level: The metric without privacy, which has no place on an axis of epsilon.
     """
 
     label: str
@@ -47,8 +48,11 @@ class Chart:
 def charts_of(standings: Sequence[Standing]) -> list[Chart]:
     """Returns the charts that have something to show."""
     swept = dict.fromkeys(name for s in standings for o in s.grid for name in o.swept)
-    charts = [_along_runs(standings, name) for name in _ALONG_A_RUN]
-    charts += [_by_budget(standings), *(_over_setting(standings, name) for name in swept)]
+    charts = []
+    for measure in {measure.metric: measure for measure in measures_of(standings)}.values():
+        charts += [_along_runs(standings, measure, name) for name in _ALONG_A_RUN]
+        charts.append(_by_budget(standings, measure))
+        charts += [_over_setting(standings, measure, name) for name in swept]
     return [chart for chart in charts if chart.panels]
 
 
@@ -56,7 +60,7 @@ def _reported(standings: Sequence[Standing]) -> Iterator[tuple[Standing, Outcome
     return ((s, outcome) for s in standings for outcome in s.reported if outcome.finished)
 
 
-def _along_runs(standings: Sequence[Standing], name: str) -> Chart:
+def _along_runs(standings: Sequence[Standing], measure: Measure, name: str) -> Chart:
     key, x_label = _ALONG_A_RUN[name]
     found: dict[str, list[tuple[float, Line]]] = {}
     for standing, outcome in _reported(standings):
@@ -64,8 +68,8 @@ def _along_runs(standings: Sequence[Standing], name: str) -> Chart:
         line = Line(standing.label(outcome), [])
         # Only rounds that every run evaluated, so that the band is always over the same seeds.
         for number in sorted(set(curves[0]).intersection(*curves)):
-            x, _ = mean_and_deviation([curve[number].get(key) for curve in curves])
-            y = mean_and_deviation([curve[number].get("test_accuracy") for curve in curves])
+            x, _ = mean_and_stddev([curve[number].get(key) for curve in curves])
+            y = mean_and_stddev([curve[number].get(measure.test) for curve in curves])
             if x is not None and y[0] is not None:
                 line.points.append((x, *y))
         if line.points:
@@ -77,46 +81,52 @@ def _along_runs(standings: Sequence[Standing], name: str) -> Chart:
             which = "first" if scored[0][0] == -math.inf else "best on validation data,"
             title = f"{title} ({which} {_MOST_LINES} of {len(scored)})".strip()
         panels[title] = [line for _, line in scored[:_MOST_LINES]]
-    caption = f"Test accuracy against {name}, during training"
-    return Chart(f"accuracy_by_{name}", caption, x_label, "test accuracy", _merged(panels))
+    caption = f"Test {measure.title} against {name}, during training"
+    y_label = f"test {measure.title}"
+    return Chart(f"{measure.metric}_by_{name}", caption, x_label, y_label, _merged(panels))
 
 
-def _by_budget(standings: Sequence[Standing]) -> Chart:
+def _by_budget(standings: Sequence[Standing], measure: Measure) -> Chart:
     """Joins an arm's results under conditions that differ in their privacy budget."""
     groups: dict[tuple[str, Any], list[Outcome]] = {}
     for standing, outcome in _reported(standings):
         data = outcome.finished[0].summary.get("data_sha256")
-        groups.setdefault((standing.label(outcome), data), []).append(outcome)
+        if outcome.measure.metric == measure.metric:
+            groups.setdefault((standing.label(outcome), data), []).append(outcome)
     lines = []
     for (label, _), outcomes in groups.items():
-        by_epsilon = {largest(o, "epsilon"): o.spread("test_accuracy") for o in outcomes}
+        by_epsilon = {largest(o, "epsilon"): o.spread(measure.test) for o in outcomes}
         # A repeated epsilon shows that the conditions differ in more than the budget.
         if len(by_epsilon) == len(outcomes) > 1:
             level, _ = by_epsilon.pop(None, (None, None))
             lines.append(Line(label, sorted((x, *y) for x, y in by_epsilon.items()), level=level))
     panels = {"": lines} if any(len(line.points) > 1 for line in lines) else {}
-    caption = "Final test accuracy against the privacy budget"
-    return Chart("accuracy_by_budget", caption, "epsilon", "test accuracy", panels, discrete=True)
+    caption = f"Final test {measure.title} against the privacy budget"
+    name, y_label = f"{measure.metric}_by_budget", f"test {measure.title}"
+    return Chart(name, caption, "epsilon", y_label, panels, discrete=True)
 
 
-def _over_setting(standings: Sequence[Standing], name: str) -> Chart:
+def _over_setting(standings: Sequence[Standing], measure: Measure, name: str) -> Chart:
     sections = [(standing, standing.section(name)) for standing in standings]
     runs = [run for _, section in sections for outcome in section for run in outcome.finished]
-    validated = all("validation_accuracy" in run.summary for run in runs)
+    validated = all(run.measure.validation in run.summary for run in runs)
     split = "validation" if validated else "test"
     panels: dict[str, list[Line]] = {}
     for standing, section in sections:
         line = Line(standing.name, [])
         for outcome in section:
             if outcome.finished or any(run.error for run in outcome.runs):
-                line.points.append((outcome.swept[name], *outcome.spread(f"{split}_accuracy")))
+                spread = outcome.spread(f"{split}_{measure.metric}")
+                line.points.append((outcome.swept[name], *spread))
             if outcome is standing.chosen:
                 line.starred = outcome.swept[name]
         if any(values.is_number(mean) for _, mean, _ in line.points):
             panels.setdefault(standing.condition, []).append(line)
-    caption = f"Final {split} accuracy over {name}, with each arm's other settings held fixed"
-    y_label = f"{split} accuracy"
-    return Chart(f"accuracy_over_{name}", caption, name, y_label, _merged(panels), discrete=True)
+    y_label = f"{split} {measure.title}"
+    caption = f"Final {y_label} over {name}, with each arm's other settings held fixed"
+    return Chart(
+        f"{measure.metric}_over_{name}", caption, name, y_label, _merged(panels), discrete=True
+    )
 
 
 def _merged(panels: dict[str, list[Line]]) -> dict[str, list[Line]]:

@@ -2,11 +2,12 @@
 
 import functools
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from tff_adaptive.errors import UserError
-from tff_adaptive.runs import folder
+from tff_adaptive.runs import folder, typed_flags
+from tff_adaptive.runs.config import Config
 from tff_adaptive.runtime import ray
 from tff_adaptive.sweep import running, store
 from tff_adaptive.sweep.description import SweepSettings
@@ -19,12 +20,27 @@ from tff_adaptive.sweep.standings import Standing, standing_of
 Say = Callable[[str], None]
 
 
-def run_sweep(sweep: Sweep, settings: SweepSettings, prepare: Callable[[], None], say: Say) -> bool:
+def run_sweep(
+    sweep: Sweep,
+    settings: SweepSettings,
+    typed: Collection[str],
+    prepare: Callable[[], None],
+    say: Say,
+) -> bool:
     """Trains what is missing and reports. Returns whether every arm has a result.
 
-    `prepare` is a module's function that readies a new process for TensorFlow.
+    `typed` are the flags to warn about if no trial uses them. `prepare` is a module's
+    function that readies a new process for TensorFlow.
     """
-    sweep = store.with_names(sweep)
+    facts = functools.cache(store.data_facts)
+    sweep = store.with_names(sweep, facts)
+    configs = [Config.from_flags(one.flags) for arm in sweep.arms for one in arm.configurations]
+    unused = [
+        {**typed_flags.without_effect(c.flags()), **facts(c.data).unused_flags} for c in configs
+    ]
+    everywhere = {k: why for k, why in unused[0].items() if all(k in each for each in unused)}
+    for warning in typed_flags.warnings(typed, everywhere):
+        say(warning)
     counts = running.count_trials(sweep)
     for arm, count in zip(sweep.arms, counts, strict=True):
         title = Standing(arm.name, arm.condition, [], []).title

@@ -1,5 +1,7 @@
 """Arranges runs that were made one by one as the arms of a comparison."""
 
+import collections
+import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +11,7 @@ from tff_adaptive.errors import UserError
 from tff_adaptive.privacy.settings import DEFAULT_EPSILON
 from tff_adaptive.runs import folder
 from tff_adaptive.runs.config import for_hashing, with_earlier_defaults
-from tff_adaptive.sweep import values
+from tff_adaptive.sweep import arguments, values
 from tff_adaptive.sweep.runs import Run
 from tff_adaptive.sweep.standings import Outcome, Standing
 
@@ -19,12 +21,14 @@ def standings_of_folders(paths: Sequence[Path]) -> list[Standing]:
     runs = _distinct([Run.read(found) for path in paths for found in _run_folders(path)])
     places: dict[str, str] = {}
     settings = [_settings(run, places) for run in runs]
+    _tell_code_apart(runs, settings)
+    names = values.algorithm_names(flags.get("algorithm", "") for flags in settings)
     differing = [name for name in values.varying(settings) if name != "algorithm"]
     arms: dict[tuple[str, str], dict[str, Outcome]] = {}
     for run, flags in zip(runs, settings, strict=True):
         apart = {n: flags[n] for n in differing if n in values.NEVER_CHOSEN and n in flags}
         swept = {n: flags.get(n) for n in differing if n not in values.NEVER_CHOSEN}
-        outcomes = arms.setdefault((values.described(apart), flags.get("algorithm", "")), {})
+        outcomes = arms.setdefault((values.described(apart), names[flags.get("algorithm", "")]), {})
         outcomes.setdefault(repr(swept), Outcome(swept, [])).runs.append(run)
     order = list(dict.fromkeys(condition for condition, _ in arms))
     standings = []
@@ -52,9 +56,21 @@ def _distinct(runs: Sequence[Run]) -> list[Run]:
     return list(distinct.values())
 
 
+def _tell_code_apart(runs: Sequence[Run], settings: Sequence[dict[str, Any]]) -> None:
+    """Flags cannot name a lambda, a loss given from Python or a file's edits. Their hashes can."""
+    alike = collections.defaultdict(list)
+    for run, flags in zip(runs, settings, strict=True):
+        if run.summary:
+            alike[repr(flags), run.summary["format_version"]].append((run.summary, flags))
+    for group, key in itertools.product(alike.values(), ("model_sha256", "algorithm_sha256")):
+        if len({summary.get(key) for summary, _ in group}) > 1:
+            for summary, flags in group:
+                flags[key] = summary.get(key, "")[:8]
+
+
 def _settings(run: Run, places: dict[str, str]) -> dict[str, Any]:
     """Returns the flags, so written that runs of one experiment have equal ones."""
-    flags = for_hashing(with_earlier_defaults(run.flags))
+    flags = arguments.spread_out(for_hashing(with_earlier_defaults(run.flags)))
     if not any(name in flags for name in values.BUDGET):
         flags["epsilon"] = DEFAULT_EPSILON
     if "data" in flags and "data_sha256" in run.summary:

@@ -10,7 +10,7 @@ from typing import Any
 from tff_adaptive.errors import UserError
 from tff_adaptive.runs.config import FLAGS, Config, overlay, with_preset
 from tff_adaptive.settings import Role, declarations
-from tff_adaptive.sweep import values
+from tff_adaptive.sweep import arguments, values
 from tff_adaptive.sweep.description import Description, Grid, SweepSettings
 
 VALIDATION_FRACTION = 0.1
@@ -73,8 +73,11 @@ def expand(description: Description) -> Sweep:
                     raise UserError(f"{place}: {error}" if place else str(error)) from None
         differing = values.varying([listed for _, listed in points])
         apart = [n for n in differing if n in (*values.NEVER_CHOSEN, *description.separate)]
-        for flags, listed in points:
-            algorithm = flags.get("algorithm") or Config.from_flags(flags).client.algorithm
+        algorithms = [Config.from_flags(flags).client.algorithm for flags, _ in points]
+        short = values.algorithm_names(algorithms)
+        for (flags, listed), algorithm in zip(
+            points, map(short.__getitem__, algorithms), strict=True
+        ):
             name = f"{arm}, {algorithm}" if arm and "algorithm" in differing else arm or algorithm
             aside = values.described({n: listed[n] for n in apart if n in listed})
             key = (name, ", ".join(filter(None, (condition, aside))))
@@ -138,7 +141,10 @@ def _axis(name: str, value: Any) -> list[Any]:
                 f"{name} cannot be {item}. Write each value as on the command line, such as 0.1 "
                 'or "28,28".'
             )
-    return [values.from_text(name, item) if isinstance(item, str) else item for item in items]
+    items = [values.from_text(name, item) if isinstance(item, str) else item for item in items]
+    if name == arguments.FLAG:
+        return [one for words in items for one in arguments.combinations(words or ())]
+    return items
 
 
 def _tied_to(name: str, value: Mapping[str, Any], grid: Grid) -> str:
@@ -162,10 +168,11 @@ def _check_name(name: str, key: str) -> None:
 
 def _configurations(points: Sequence[tuple[dict[str, Any], dict[str, Any]]]) -> list[Configuration]:
     """Drops repeats, and fills in the default where only some grids of an arm give a setting."""
-    swept = values.varying([tuned for _, tuned in points])
+    swept = values.varying([arguments.spread_out(tuned) for _, tuned in points])
     distinct: dict[str, Configuration] = {}
     for flags, tuned in points:
         resolved = Config.from_flags(flags).flags()
-        point = {name: resolved.get(name, tuned.get(name)) for name in swept}
+        known = tuned | arguments.spread_out(resolved)
+        point = {name: known.get(name) for name in swept}
         distinct.setdefault(repr(resolved), Configuration(flags, point))
     return list(distinct.values())

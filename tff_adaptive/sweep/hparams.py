@@ -18,8 +18,6 @@ from tff_adaptive.sweep.standings import Standing
 from tff_adaptive.text_tables import one_line
 
 _EVENTS = "events.out.tfevents.0.sweep"
-_METRICS = ("validation_accuracy", "test_accuracy", "test_worst_tenth_accuracy", "megabytes")
-_TAGS = {name: tag(name, private=True) for name in (*_METRICS, "epsilon")}
 _STATUS = {FINISHED: api_pb2.STATUS_SUCCESS, FAILED: api_pb2.STATUS_FAILURE}
 
 
@@ -61,10 +59,11 @@ def _metrics(run: Run) -> list[Event]:
     if run.status != FINISHED:
         return []
     lines: Mapping[int, Any] = run.curve | {run.summary.get("rounds", 0): run.summary}
+    tags = {name: tag(name, private=True) for name in (*run.measure.keys, "megabytes", "epsilon")}
     events = []
     for number, line in lines.items():
-        known = [name for name in _TAGS if line.get(name) is not None]
-        scalars = [Summary.Value(tag=_TAGS[name], simple_value=line[name]) for name in known]
+        known = [name for name in tags if line.get(name) is not None]
+        scalars = [Summary.Value(tag=tags[name], simple_value=line[name]) for name in known]
         events.append(event_of(Summary(value=scalars), number))
     return events
 

@@ -16,6 +16,7 @@ from matplotlib.lines import Line2D
 from tff_adaptive.files import replacing
 from tff_adaptive.fonts import fonts_for
 from tff_adaptive.sweep.charts import Chart, Line
+from tff_adaptive.sweep.measures import is_share
 from tff_adaptive.text_tables import one_line
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Markers serve in grey print.
@@ -40,8 +41,9 @@ def save_plots(path: Path, charts: Sequence[Chart], say: Callable[[str], None] =
         label: {"color": _COLOURS[i % len(_COLOURS)], "marker": _MARKERS[i % len(_MARKERS)]}
         for i, label in enumerate(dict.fromkeys(labels))
     }
-    for old in [*path.glob("accuracy_*.png"), *path.glob("accuracy_*.pdf")]:
-        old.unlink()
+    for metric in {"accuracy", *(chart.name.partition("_")[0] for chart in charts)}:
+        for old in [*path.glob(f"{metric}_*.png"), *path.glob(f"{metric}_*.pdf")]:
+            old.unlink()
     titles = [text for chart in charts for text in (chart.x_label, chart.y_label, *chart.panels)]
     with matplotlib.rc_context(_STYLE), fonts_for([*labels, *titles], say):
         for chart in charts:
@@ -70,11 +72,12 @@ def draw(chart: Chart, styles: dict[str, dict[str, Any]]) -> Figure:
             _draw_line(axes, line, styles[line.label], chart.discrete)
         axes.set_title(textwrap.fill(one_line(title), 50, max_lines=3), fontsize=11)
         axes.set(xlabel=chart.x_label, ylabel=chart.y_label if index % columns == 0 else "")
-        axes.yaxis.set_major_formatter(ticker.FuncFormatter(lambda y, _: f"{100 * y:g}%"))
+        if is_share(chart.y_label):
+            axes.yaxis.set_major_formatter(ticker.FuncFormatter(lambda y, _: f"{100 * y:g}%"))
         axes.grid(alpha=0.25)
         _scale_x(axes, sorted({x for line in panel for x, _, _ in line.points}), chart)
     assert first is not None
-    first.set_ylim(_limits(lines, chart.discrete))
+    first.set_ylim(_limits(lines, chart.discrete, 0 if is_share(chart.y_label) else -1))
     figure.legend(keys.values(), keys, loc="outside lower center", ncols=across, frameon=False)
     return figure
 
@@ -135,7 +138,7 @@ def _tick(x: float, _: object) -> str:
     return f"{x:,.0f}" if abs(x) >= 1000 else f"{x:.3g}"
 
 
-def _limits(lines: Sequence[Line], discrete: bool) -> tuple[float, float]:
+def _limits(lines: Sequence[Line], discrete: bool, floor: float) -> tuple[float, float]:
     """The first fifth of a long run may leave the plot, or its climb would flatten the rest."""
     heights = [line.level for line in lines if line.level is not None]
     for line in lines:
@@ -144,4 +147,5 @@ def _limits(lines: Sequence[Line], discrete: bool) -> tuple[float, float]:
                 heights.append(mean - (stddev or 0))
         heights += [mean + (spread or 0) for _, mean, spread in line.points if mean is not None]
     margin = max(0.08 * (max(heights) - min(heights)), 0.002)
-    return max(min(heights) - margin, 0), min(max(heights) + margin, 1.005)
+    bottom = min(heights) - margin
+    return max(bottom, floor) if max(heights) > floor else bottom, min(max(heights) + margin, 1.005)

@@ -15,7 +15,7 @@ from tff_adaptive.wording import tensorboard_command
 REPORT, PLOTS, HPARAMS = "report.md", "plots", "hparams"
 _TUNING = (
     "Tuning is outside the privacy guarantee. Each epsilon is that of one run alone: it does not "
-    "cover the other runs, a choice among them, or the accuracies in this report."
+    "cover the other runs, a choice among them, or the metrics in this report."
 )
 _SEEDS = "A sweep's seeds are public, so train a model for release again, without a seed."
 
@@ -50,9 +50,9 @@ def _page(root: Path, standings: Sequence[Standing], charts: Sequence[Chart]) ->
     parts = [
         "# Comparison",
         markdown(tables.results_table(standings)),
-        f"{method} Figures are means over the runs, ± their standard deviation, which is also the "
-        "band in each plot. The worst tenth is the test accuracy of the tenth of clients whom the "
-        "model serves worst.",
+        f"{method} Values are means over the runs, ± their standard deviation, which is also the "
+        "band in each plot. The worst tenth is the mean test metric of the tenth of clients whom "
+        "the model serves worst. The trivial baseline is that of the best constant prediction.",
         f"{_TUNING} {_SEEDS}" if seeded else _TUNING,
         "As CSV: [these results](results.csv), [every configuration](configurations.csv) and "
         "[every trial](trials.csv).",

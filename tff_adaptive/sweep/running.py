@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from tff_adaptive.files import write_text
 from tff_adaptive.sweep import store, values
 from tff_adaptive.sweep.grid import Sweep
+from tff_adaptive.sweep.measures import shown
 from tff_adaptive.sweep.runs import FINISHED, UNFINISHED, Run
 from tff_adaptive.sweep.standings import standing_of
 
@@ -99,5 +100,7 @@ def _waiting(
 def _verdict(run: Run) -> str:
     if run.error:
         return f"failed. {run.error.splitlines()[0]}"
-    accuracy = run.summary.get("validation_accuracy")
-    return "finished" if accuracy is None else f"validation accuracy {accuracy:.2%}"
+    measure = run.measure
+    if (score := run.summary.get(measure.validation)) is None:
+        return "finished"
+    return f"validation {measure.title} {shown(measure.metric, score)}"

@@ -8,19 +8,9 @@ from typing import Any
 from tff_adaptive.errors import UserError
 from tff_adaptive.runs import folder, logs
 from tff_adaptive.sweep import store, values
+from tff_adaptive.sweep.measures import Measure
 
 FINISHED, FAILED, UNFINISHED = "finished", "failed", "unfinished"
-FIGURES = (
-    "validation_accuracy",
-    "test_accuracy",
-    "test_worst_tenth_accuracy",
-    "epsilon",
-    "delta",
-    "noise_multiplier",
-    "rounds",
-    "megabytes",
-    "seconds_per_round",
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +40,10 @@ class Run:
     def status(self) -> str:
         return FINISHED if self.summary else FAILED if self.error else UNFINISHED
 
+    @property
+    def measure(self) -> Measure:
+        return Measure.of(self.summary)
+
     @functools.cached_property
     def flags(self) -> dict[str, Any]:
         """The settings in `flags.txt`, or none if the run never began."""
@@ -67,12 +61,13 @@ class Run:
     @functools.cached_property
     def curve(self) -> dict[int, dict[str, Any]]:
         """The lines of `metrics.jsonl` that hold an evaluation, by round."""
+        keys = self.measure.test, self.measure.validation
         return {
             line["round"]: line | {"megabytes": _megabytes(line)}
             for line in logs.read_log(self.path / folder.METRICS)
-            if line.get("test_accuracy") is not None or line.get("validation_accuracy") is not None
+            if any(line.get(key) is not None for key in keys)
         }
 
 
-def _megabytes(figures: dict[str, Any]) -> float:
-    return (figures.get("upload_bytes", 0) + figures.get("download_bytes", 0)) / 1e6
+def _megabytes(totals: dict[str, Any]) -> float:
+    return (totals.get("upload_bytes", 0) + totals.get("download_bytes", 0)) / 1e6

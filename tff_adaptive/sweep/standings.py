@@ -1,6 +1,6 @@
 """What the runs say: each arm's configurations, and its choice among them.
 
-Nothing here reads a test figure, so none can sway a choice.
+Nothing here reads a test metric, so none can sway a choice.
 """
 
 import dataclasses
@@ -12,6 +12,7 @@ from typing import Any
 
 from tff_adaptive.sweep import store, values
 from tff_adaptive.sweep.grid import Arm, Sweep
+from tff_adaptive.sweep.measures import Measure
 from tff_adaptive.sweep.runs import FINISHED, UNFINISHED, Run
 
 _ZERO_IS_LARGEST = ("batch_size", "compression_bits")
@@ -28,14 +29,18 @@ class Outcome:
     def finished(self) -> list[Run]:
         return [run for run in self.runs if run.status == FINISHED]
 
-    def spread(self, figure: str) -> tuple[float | None, float | None]:
+    def spread(self, key: str) -> tuple[float | None, float | None]:
         """Returns the mean and the standard deviation over the runs that finished."""
-        return mean_and_deviation([run.summary.get(figure) for run in self.finished])
+        return mean_and_stddev([run.summary.get(key) for run in self.finished])
+
+    @property
+    def measure(self) -> Measure:
+        return self.finished[0].measure if self.finished else Measure()
 
     @property
     def score(self) -> float:
-        """Mean validation accuracy. A configuration that failed on any seed has none."""
-        mean, _ = self.spread("validation_accuracy")
+        """The main metric on validation data. A configuration that failed on any seed has none."""
+        mean, _ = self.spread(self.measure.validation)
         return -math.inf if mean is None or len(self.finished) < len(self.runs) else mean
 
 
@@ -80,7 +85,7 @@ class Standing:
             tried = {o.swept[name] for o in self.grid if values.is_number(o.swept[name])}
             if value not in tried or len(tried) < 2:
                 continue
-            limits = values.FLAGS[name].limits
+            limits = values.FLAGS[name].limits if name in values.FLAGS else {}
             ranks = [math.inf if v == 0 and name in _ZERO_IS_LARGEST else v for v in tried]
             at_limit = value in (limits.get("at_least"), limits.get("at_most"))
             if value in (min(ranks), max(ranks)) and not at_limit:
@@ -106,10 +111,16 @@ class Standing:
         return sorted(best, key=lambda outcome: outcome.swept[name])
 
 
-def mean_and_deviation(found: Sequence[Any]) -> tuple[float | None, float | None]:
+def mean_and_stddev(found: Sequence[Any]) -> tuple[float | None, float | None]:
     numbers = [value for value in found if value is not None]
     mean = statistics.mean(numbers) if numbers else None
     return mean, statistics.stdev(numbers) if len(numbers) > 1 else None
+
+
+def measures_of(standings: Sequence[Standing]) -> list[Measure]:
+    """Returns one measure for each task among the runs."""
+    found = (run.measure for s in standings for _, _, run in s.trials() if run.summary)
+    return list(dict.fromkeys(found)) or [Measure()]
 
 
 def standing_of(

@@ -1,11 +1,11 @@
 """A sweep's folder: what its trials are called, and the record from which it is redrawn."""
 
 import dataclasses
-import functools
 import hashlib
 import json
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tff_adaptive.datasets.load import load_population
 from tff_adaptive.datasets.settings import DataSettings
@@ -23,20 +23,26 @@ def trial_path(root: Path, configuration: Configuration, seed: int) -> Path:
     return root / TRIALS / f"{configuration.name}-seed{seed}"
 
 
-def with_names(sweep: Sweep) -> Sweep:
+class DataFacts(NamedTuple):
+    sha256: str
+    has_validation: bool
+    unused_flags: Mapping[str, str]
+
+
+def data_facts(settings: DataSettings) -> DataFacts:
+    population = load_population(settings)
+    return DataFacts(population.sha256, population.validation is not None, population.unused_flags)
+
+
+def with_names(sweep: Sweep, facts: Callable[[DataSettings], DataFacts]) -> Sweep:
     """Names each configuration by a hash of all that shapes its result, files' contents included.
 
     So a grown or edited grid finds its finished trials, and changed data never does.
     """
 
-    @functools.cache
-    def facts(settings: DataSettings) -> tuple[str, bool]:
-        population = load_population(settings)
-        return population.sha256, population.validation is not None
-
     def named(arm: Arm, configuration: Configuration) -> Configuration:
         config = Config.from_flags(configuration.flags)
-        data_sha256, has_validation = facts(config.data)
+        data_sha256, has_validation, _ = facts(config.data)
         if sweep.searches(arm) and not has_validation:
             raise UserError(
                 f"--validation_fraction=0 leaves only test data on which to choose for {arm.name}. "

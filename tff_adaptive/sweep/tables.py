@@ -9,26 +9,27 @@ from typing import Any
 
 from tff_adaptive.files import write_text
 from tff_adaptive.privacy.accounting import round_up
-from tff_adaptive.sweep import values
-from tff_adaptive.sweep.runs import FIGURES, FINISHED
-from tff_adaptive.sweep.standings import Outcome, Standing
+from tff_adaptive.sweep import measures, values
+from tff_adaptive.sweep.runs import FINISHED
+from tff_adaptive.sweep.standings import Outcome, Standing, measures_of
 from tff_adaptive.text_tables import one_line
 
-_AVERAGED = ("validation_accuracy", "test_accuracy", "test_worst_tenth_accuracy", "megabytes")
+_OF_A_TRIAL = ("epsilon", "delta", "noise_multiplier", "rounds", "megabytes", "seconds_per_round")
 _MISSING = "-"
 
 
 def write_csv_files(root: Path, standings: Sequence[Standing]) -> None:
-    results = [_summary_row(s, outcome) for s in standings for outcome in s.reported]
+    metrics = [key for measure in measures_of(standings) for key in measure.keys]
+    results = [_summary_row(s, outcome, metrics) for s in standings for outcome in s.reported]
     configurations = [
-        _summary_row(s, outcome) | {"chosen": outcome is s.chosen}
+        _summary_row(s, outcome, metrics) | {"chosen": outcome is s.chosen}
         for s in standings
         for outcome in s.grid
     ]
     trials = [
         {"arm": s.name, "condition": s.condition, "stage": stage, "seed": run.seed}
         | {"status": run.status}
-        | {name: run.summary.get(name) for name in FIGURES}
+        | {name: run.summary.get(name) for name in (*metrics, *_OF_A_TRIAL)}
         | {"error": run.error, "folder": os.path.relpath(run.path, root)}
         | {f"setting_{name}": value for name, value in (outcome.swept | run.flags).items()}
         for s in standings
@@ -42,10 +43,10 @@ def write_csv_files(root: Path, standings: Sequence[Standing]) -> None:
         _write_csv(root / f"{name}.csv", rows)
 
 
-def _summary_row(standing: Standing, outcome: Outcome) -> dict[str, Any]:
+def _summary_row(standing: Standing, outcome: Outcome, metrics: Sequence[str]) -> dict[str, Any]:
     row: dict[str, Any] = {"arm": standing.name, "condition": standing.condition}
     row |= {"runs": len(outcome.runs), "finished": len(outcome.finished)}
-    for metric in _AVERAGED:
+    for metric in (*metrics, "megabytes"):
         row[f"{metric}_mean"], row[f"{metric}_std"] = outcome.spread(metric)
     row |= {metric: largest(outcome, metric) for metric in ("epsilon", "delta", "rounds")}
     return row | {f"setting_{name}": value for name, value in outcome.swept.items()}
@@ -77,12 +78,16 @@ def _cell(value: Any) -> str:
 
 def results_table(standings: Sequence[Standing]) -> list[list[str]]:
     """The first row of each table holds its headings."""
-    rows = [
-        [
-            *("arm", "condition", "test accuracy", "worst tenth", "validation accuracy"),
-            *("epsilon", "rounds", "megabytes", "runs", "settings"),
-        ]
-    ]
+    columns = {}
+    for measure in measures_of(standings):
+        columns[measure.test] = f"test {measure.title}"
+        if any(o.spread(measure.baseline)[0] is not None for s in standings for o in s.reported):
+            columns[measure.baseline] = "trivial baseline"
+        of_what = f" ({measure.client_metric})" * (measure.client_metric != measure.metric)
+        columns[measure.worst_tenth] = f"worst tenth{of_what}"
+        columns[measure.validation] = f"validation {measure.title}"
+    costs = ("epsilon", "rounds", "megabytes", "runs")
+    rows = [["arm", "condition", *columns.values(), *costs, "settings"]]
     for standing in standings:
         for outcome in standing.reported:
             epsilon, megabytes = largest(outcome, "epsilon"), outcome.spread("megabytes")[0]
@@ -91,9 +96,7 @@ def results_table(standings: Sequence[Standing]) -> list[list[str]]:
                 [
                     standing.name,
                     standing.condition,
-                    _percent(outcome, "test_accuracy"),
-                    _percent(outcome, "test_worst_tenth_accuracy"),
-                    _percent(outcome, "validation_accuracy"),
+                    *(_mean(outcome, key) for key in columns),
                     unspent if epsilon is None else f"{round_up(epsilon, 2):.2f}",
                     str(largest(outcome, "rounds") or _MISSING),
                     _MISSING if megabytes is None else f"{megabytes:,.1f}",
@@ -107,12 +110,13 @@ def results_table(standings: Sequence[Standing]) -> list[list[str]]:
 def search_table(standing: Standing) -> list[list[str]]:
     """Best first, and without test metrics, which would invite choosing by them."""
     names = list(standing.grid[0].swept)
-    rows = [[*names, "validation accuracy", "runs", "chosen"]]
+    measure = measures_of([standing])[0]
+    rows = [[*names, f"validation {measure.title}", "runs", "chosen"]]
     for outcome in sorted(standing.grid, key=lambda outcome: -outcome.score):
         rows.append(
             [
                 *(values.shown(outcome.swept[name]) for name in names),
-                _percent(outcome, "validation_accuracy"),
+                _mean(outcome, measure.validation),
                 _count(outcome),
                 "yes" if outcome is standing.chosen else "",
             ]
@@ -133,11 +137,11 @@ def trouble_table(root: Path, standings: Sequence[Standing]) -> list[list[str]]:
     return _without_blank_columns(rows)
 
 
-def _percent(outcome: Outcome, metric: str) -> str:
-    mean, stddev = outcome.spread(metric)
+def _mean(outcome: Outcome, key: str) -> str:
+    mean, stddev = outcome.spread(key)
     if mean is None:
         return _MISSING
-    return f"{mean:.2%}" + ("" if stddev is None else f" ± {100 * stddev:.2f}")
+    return measures.shown(key, mean, None if "baseline" in key and not stddev else stddev)
 
 
 def _count(outcome: Outcome) -> str:

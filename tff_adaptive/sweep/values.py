@@ -1,10 +1,11 @@
 """The values of training flags: reading them from text, and writing them for people."""
 
 import csv
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tff_adaptive.datasets.settings import DataSettings
+from tff_adaptive.learning.settings import short_name
 from tff_adaptive.runs.config import FLAGS
 from tff_adaptive.settings import declarations
 
@@ -49,6 +50,12 @@ def described(values: Mapping[str, Any]) -> str:
         else f"{name}={shown(value)}"
         for name, value in values.items()
     )
+
+
+def algorithm_names(specs: Iterable[str]) -> dict[str, str]:
+    """Returns each value of `--algorithm` without its folder, if that still tells them apart."""
+    short = {spec: short_name(spec) for spec in specs}
+    return short if len(set(short.values())) == len(short) else {spec: spec for spec in short}
 
 
 def varying(settings: list[dict[str, Any]]) -> list[str]:
