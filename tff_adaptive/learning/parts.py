@@ -156,7 +156,7 @@ def _call(algorithm: Algorithm, name: str, client: Client, *arguments: Tensors) 
 
 def _like(algorithm: Algorithm, name: str, given: Any, originals: Tensors) -> Tensors:
     """Refuses a shape that is wrong already when traced. One that turns out wrong becomes NaN."""
-    with user_code.blaming(f"The algorithm's {name} returned no tensors{_place(algorithm, name)}"):
+    with user_code.blaming(f"The algorithm's {name}{_place(algorithm, name)} returned no tensors"):
         tensors = [tf.convert_to_tensor(each) for each in tf.nest.flatten(given)]
     found, wanted = ([tensor.shape for tensor in each] for each in (tensors, originals))
     if len(found) != len(wanted) or not all(map(tf.TensorShape.is_compatible_with, found, wanted)):
@@ -181,7 +181,7 @@ def _with_shape_of(tensor: tf.Tensor, original: tf.Tensor) -> tf.Tensor:
 
 
 def _scalar(algorithm: Algorithm, name: str, given: Any) -> tf.Tensor:
-    with user_code.blaming(f"The algorithm's {name} returned no number{_place(algorithm, name)}"):
+    with user_code.blaming(f"The algorithm's {name}{_place(algorithm, name)} returned no number"):
         value = tf.cast(tf.convert_to_tensor(given), tf.float32)
     if not value.shape.is_compatible_with(()):
         raise _mistake(algorithm, name, f"must give a scalar, and gives the shape {value.shape}")
