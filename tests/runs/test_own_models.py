@@ -117,3 +117,31 @@ def test_colour_images_of_another_size_train_with_the_defaults(tmp_path):
     result = train(data=people, noise_multiplier=0, rounds=8, seed=1, output_dir=tmp_path)
     assert result.model.input_shape == (None, 6, 9, 3)
     assert result.summary["test_accuracy"] > 0.95
+
+
+def test_a_constrained_softmax_model_trains_from_a_saved_model(small, tmp_path):
+    head = tf.keras.layers.Dense(3, "softmax", kernel_constraint="non_neg")
+    tf.keras.Sequential([tf.keras.Input((4,)), head]).save(tmp_path / "saved", save_format="tf")
+    flags = {"model": "auto", "initial_model": tmp_path / "saved", "rounds": 4, "verbose": False}
+    flags |= {"loss": "categorical_crossentropy", "metrics": ["CategoricalAccuracy"]}
+    result = train(**small | flags, output_dir=tmp_path / "run")
+    assert result.summary["test_categorical_accuracy"] == pytest.approx(
+        result.summary["test_accuracy"]
+    )
+    assert result.summary["test_accuracy"] > result.summary["test_baseline_accuracy"]
+    assert tf.keras.models.load_model(tmp_path / "run/model.keras").get_weights()[0].min() >= 0
+
+
+def test_a_resume_refuses_a_layer_with_another_argument(small, tmp_path):
+    def leaky(slope):
+        def build(shape, classes):
+            return tf.keras.Sequential(
+                [tf.keras.layers.Dense(classes), tf.keras.layers.LeakyReLU(slope)]
+            )
+
+        return build
+
+    flags = small | {"rounds": 1, "output_dir": tmp_path, "verbose": False}
+    train(**flags | {"model": leaky(0.1)})
+    with pytest.raises(ValueError, match=r"--model=.* has changed"):
+        train(**flags | {"model": leaky(0.3)}, resume=True)

@@ -15,6 +15,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tff_adaptive import PrivacyPlan, train
+from tff_adaptive.cli import evaluate
 from tff_adaptive.models import storage
 from tff_adaptive.runs import checkpoints, folder
 from tff_adaptive.runs.logs import read_log
@@ -189,3 +190,17 @@ def test_the_advice_after_ctrl_c_can_be_pasted_into_a_shell(small, tmp_path):
 
     with pytest.raises(KeyboardInterrupt, match=r"--output_dir='.*/my run'$"):
         train(**small, output_dir=tmp_path / "my run", callback=interrupt)
+
+
+def test_a_cut_log_and_an_unfinished_run_are_pointed_out(copy, capsys):
+    lines = (copy / "metrics.jsonl").read_text().splitlines(keepends=True)
+    (copy / "metrics.jsonl").write_text("".join(lines[:6]) + lines[6][:20])
+
+    def stop(line):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train(resume=True, output_dir=copy, rounds=14, epsilon=20, callback=stop)
+    assert "lacks 6 of the 12 rounds" in capsys.readouterr().out
+    evaluate._evaluate([f"--run_dir={copy}"])
+    assert "unfinished, and its model is that of round 13" in capsys.readouterr().out

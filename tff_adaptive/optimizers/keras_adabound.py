@@ -21,7 +21,10 @@ class AdaBound(OptimizerBase):
     See Luo et al., "Adaptive gradient methods with dynamic bound of learning rate", ICLR 2019.
     The defaults are the paper's.
 
-        model.compile(AdaBound(1e-3, final_learning_rate=0.1), "mse")
+    >>> weight = tf.Variable(1.0)
+    >>> _ = AdaBound(1e-3, final_learning_rate=0.1).minimize(lambda: weight**2, [weight])
+    >>> round(float(weight), 5)  # The bounds are still wide, so the first step is Adam's.
+    0.999
 
     Args:
       learning_rate: Adam's rate: a number or a `LearningRateSchedule`.

@@ -1,0 +1,49 @@
+"""When a warm start's clients may be other groups of the earlier run's examples."""
+
+import numpy as np
+import pytest
+
+from tff_adaptive.datasets.load import load_population
+from tff_adaptive.datasets.settings import DataSettings
+from tff_adaptive.runs.lineage import Division
+
+SIMULATED = {"num_clients": 20, "ignore_columns": ("ward", "doctor")}
+BY_WARD = {"client_column": "ward", "ignore_columns": ("doctor",)}
+
+
+@pytest.fixture(scope="module")
+def survey(tmp_path_factory):
+    """Has so few distinct rows that nearly every client holds each of them."""
+    rows = np.random.default_rng(0).integers(0, [20, 20, 2, 2, 2], (2000, 5))
+    path = tmp_path_factory.mktemp("survey") / "survey.csv"
+    np.savetxt(path, rows, "%d", ",", header="ward,doctor,a,b,label", comments="")
+    return str(path)
+
+
+def regroups(earlier, later):
+    first, second = (DataSettings(**flags) for flags in (earlier, later))
+    grouping = Division(load_population(first), first).grouping
+    return Division(load_population(second), second).regroups(grouping)
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later", "expected"),
+    [
+        (SIMULATED, SIMULATED, False),
+        (SIMULATED, SIMULATED | {"validation_fraction": 0.2}, False),
+        (SIMULATED, SIMULATED | {"split_seed": 1}, True),
+        (SIMULATED, SIMULATED | {"partition": "shards"}, True),
+        (SIMULATED, SIMULATED | {"split_seed": 1, "feature_scale": ("3",)}, True),
+        (SIMULATED, BY_WARD, True),
+        (BY_WARD, SIMULATED | {"feature_scale": ("3",)}, True),
+        (BY_WARD, BY_WARD | {"split_seed": 1}, False),
+        (BY_WARD, {"client_column": "doctor", "ignore_columns": ("ward",)}, True),
+        (BY_WARD, {"client_column": "doctor"}, True),
+    ],
+)
+def test_a_table_of_repeated_rows(survey, earlier, later, expected):
+    assert regroups(earlier | {"data": survey}, later | {"data": survey}) == expected
+
+
+def test_pictures_that_were_turned_and_dealt_anew():
+    assert regroups({}, {"split_seed": 1, "orientation": "transpose"})
