@@ -18,6 +18,7 @@ PRIVATE = {
     "secure 8 bits": {**SECURE, "compression_bits": 8},
     "distributed": DISTRIBUTED,
     "distributed 11 bits": {**DISTRIBUTED, "compression_bits": 11, "clipping": "fixed"},
+    "banded": {"sampling": "cyclic", "mechanism": "banded", "bands": 3},
     "client": {"noise_at": "client"},
     "client secure": {"noise_at": "client", **SECURE},
 }
@@ -125,6 +126,10 @@ def test_no_two_rounds_or_tensors_share_noise(private):
     cohort = [np.zeros(private.size)] * 2
     first = private.run(cohort)
     second = private.run(cohort, first.state, round_number=1)
-    parts = np.concatenate([first.result, second.result]).reshape(4, -1)
+    growth = first.state["clip_norm"] / private.start["clip_norm"]
+    lagged = [*private.plan.strategy_coefficients(2), 0][1]
+    parts = np.concatenate([first.result, second.result + lagged * first.result * growth]).reshape(
+        4, -1
+    )
     np.testing.assert_allclose(np.corrcoef(parts), np.eye(4), atol=0.07)
     np.testing.assert_array_equal(private.run(cohort).result, first.result)

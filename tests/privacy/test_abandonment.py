@@ -51,7 +51,7 @@ def test_the_bound_holds_for_unequal_devices_and_every_neighbour(sampling, quoru
         dropout_chance=0.06,
         start_chance=0.86,
     )
-    bound = Turnout(plan, poisson=sampling == "poisson").abandonment_chance(fraction)
+    bound = Turnout(plan, poisson=sampling == "poisson").abandonment_probability(fraction)
     rest = devices if sampling == "poisson" else devices[1:]
     neighbours = [devices, [*rest, (0, 1)], [*rest, (1, 0)]]
     neighbours += [devices[1:]] * (sampling == "poisson")

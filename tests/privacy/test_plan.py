@@ -10,6 +10,7 @@ from scipy import optimize, stats
 from tff_adaptive.errors import UserError
 from tff_adaptive.keys import derive_key
 from tff_adaptive.privacy import renyi
+from tff_adaptive.privacy.accounting import Accountant, Charge
 from tff_adaptive.privacy.plan import PrivacyPlan
 from tff_adaptive.privacy.settings import PrivacySettings
 
@@ -56,8 +57,11 @@ def test_epsilon_matches_another_accountant(population, cohort, noise, rounds, d
         ({}, 1.71),
         ({"accountant": "rdp"}, 1.99),
         ({"clipping": "fixed", "compression_bits": 2}, 1.71),
-        ({"sampling": "fixed"}, 14.1),  # 3.56 if the factor 2 is forgotten.
-        ({"sampling": "fixed", "quorum": 100}, 14.1),
+        ({"sampling": "fixed"}, 9.39),  # Nothing true is below a quorum's 8.81.
+        ({"sampling": "fixed", "quorum": 100}, 9.39),
+        ({"sampling": "fixed", "accountant": "rdp"}, 14.1),  # 3.56 without the factor 2.
+        ({"sampling": "fixed", "tight_accounting": False}, 14.1),
+        ({"sampling": "cyclic"}, 1.71),
         ({"report_chance": 0.25, "dropout_chance": 0.1}, 1.71),
         ({"quorum": 120}, 8.81),
         ({"quorum": 120, "clients_per_round": 156}, 10.79),
@@ -224,9 +228,8 @@ def test_skellam_noise_gets_no_credit_that_is_the_gaussians_alone(changes):
 
 
 def test_against_the_server_only_the_fewest_honest_survivors_count():
-    plan = plan_with(
-        **DISTRIBUTED, noise_multiplier=40, max_dropout_fraction=0.3, max_colluding_fraction=0.2
-    )
+    bounds = {"max_dropout_fraction": 0.3, "max_colluding_fraction": 0.2}
+    plan = plan_with(**DISTRIBUTED, **bounds, noise_multiplier=40, tight_accounting=False)
     accountant = dp_accounting.rdp.RdpAccountant(renyi.ORDERS)
     accountant.compose(dp_accounting.GaussianDpEvent(40 * math.sqrt(0.5) / 2), 100)
     keyed = plan.epsilon_against_server(100, keyed=True)
@@ -235,6 +238,37 @@ def test_against_the_server_only_the_fewest_honest_survivors_count():
     sleepy = dataclasses.replace(plan, report_chance=0.7)
     assert sleepy.honest_noise_share(keyed=True) < sleepy.minimum_survivors / sleepy.most_asked
     assert plan_with().epsilon_against_server(100) is None
+
+
+@pytest.mark.parametrize(
+    ("changes", "participations", "tail"),
+    [
+        ({}, 14, stats.binom.sf(14, 100, 120 / 3383)),
+        ({"sampling": "cyclic", "bands": 28}, 4, 0),
+        ({"sampling": "min_separation"}, 4, 0),
+    ],
+)
+def test_the_server_meets_a_client_in_few_rounds(changes, participations, tail):
+    plan = plan_with(**DISTRIBUTED, **changes)
+    accountant = dp_accounting.rdp.RdpAccountant(renyi.ORDERS)
+    accountant.compose(dp_accounting.GaussianDpEvent(1.2 * math.sqrt(0.85) / 2), participations)
+    gaussian = accountant.get_epsilon(1e-5 - tail)
+    assert gaussian < plan.epsilon_against_server(100, keyed=True) < min(1.01 * gaussian, 60)
+
+
+def test_one_fixed_size_round_has_the_delta_of_its_worst_pair_of_neighbours():
+    plan = plan_with(sampling="fixed", population=10, clients_per_round=3)
+    points, step = np.linspace(-15, 15, 60_001, retstep=True)
+    # Every other client sends -1, and the client that differs sends -1 or +1.
+    same = stats.norm.pdf(points, 0, 1.2)
+    differs = 0.7 * same + 0.3 * stats.norm.pdf(points, 2, 1.2)
+    delta = np.maximum(differs - math.exp(plan.epsilon_after(1)) * same, 0).sum() * step
+    assert 0.98e-5 < delta <= 1e-5
+
+
+def test_an_event_that_is_not_understood_is_refused():
+    with pytest.raises(dp_accounting.UnsupportedEventError):
+        Accountant(1e-5).epsilon(Charge((dp_accounting.LaplaceDpEvent(1.0),)))
 
 
 def test_earlier_runs_compose():

@@ -42,7 +42,8 @@ def test_the_report_states_the_guarantee_for_the_rounds_run_and_its_limits():
 
 def test_each_mechanism_has_its_own_words():
     fixed = report(plan_with(sampling="fixed"))
-    assert "replacing one client." in fixed and "RDP, dp-accounting" in fixed
+    assert "replacing one client." in fixed and "Dong, Roth and Su" in fixed
+    assert "RDP, dp-accounting" in report(plan_with(sampling="fixed", tight_accounting=False))
     assert "displace" in report(plan_with(quorum=100))
     local = report(plan_with(noise_at="client"))
     assert "replacing one client's data" in local and "adding or removing" not in local
@@ -53,6 +54,33 @@ def test_each_mechanism_has_its_own_words():
     assert "Skellam" in text and "Gaussian" not in text and "masks were skipped" in text
     off = report(plan_with(noise_multiplier=0, clipping="none"))
     assert "no privacy guarantee" in off and "epsilon" not in off
+
+
+def test_correlated_noise_and_projections_have_their_own_words():
+    plan = plan_with(sampling="min_separation", mechanism="blt", quorum=100)
+    text = report(plan)
+    assert "hides a client's data, but not whether the client took part" in text
+    assert f"rho {plan.zcdp_after(100)}" in text and "at most 4 participations" in text
+    assert not any(word in text for word in ("displace", "adding or removing", "cohorts secret"))
+    assert "with 5 bands" in report(plan_with(sampling="cyclic", mechanism="banded", bands=5), 0)
+    plan = plan_with(deployment_population=50_000, deployment_cohort=500)
+    text = report(plan)
+    assert f"epsilon {plan.epsilon_after(100)} and delta" in text
+    assert f"projected epsilon is {plan.projected_epsilon_after(100)}. That is not a guar" in text
+
+
+def test_the_command_ranks_the_mechanisms(capsys):
+    flags = [*SIZES, "--rounds=12", "--epsilon=2", "--bands=4", "--rank"]
+    answer([*flags, "--json"])
+    rows = json.loads(capsys.readouterr().out)["ranking"]
+    errors = [row["expected_error"] for row in rows]
+    assert len(rows) == 7 and errors == sorted(errors) and all(r["epsilon"] <= 2 for r in rows)
+    assert (rows[0]["mechanism"], rows[0]["sampling"]) == ("banded", "cyclic")
+    assert all((row["zcdp"] is None) != (row["sampling"] == "min_separation") for row in rows)
+    answer([*flags, "--noise_at=client"])
+    assert "Left out: blt with min_separation" in capsys.readouterr().out
+    with pytest.raises(UserError, match="Leave out --sampling"):
+        answer([*flags, "--sampling=fixed"])
 
 
 def test_a_warm_start_is_composed_or_disclaimed():

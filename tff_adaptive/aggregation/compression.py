@@ -13,7 +13,7 @@ from tff_adaptive.privacy.graph_keys import fresh_key, split_key
 
 
 def round_randomly(steps: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
-    """Rounds each number up or down, with the chances that keep its expected value."""
+    """Rounds each number up or down, with the probabilities that keep its expected value."""
     below = tf.floor(steps)
     draws = tf.random.stateless_uniform(steps.shape, key, dtype=steps.dtype, alg="philox")
     return below + tf.cast(draws < steps - below, steps.dtype)
@@ -81,13 +81,13 @@ class CompressedSumFactory(tff.aggregators.UnweightedAggregationFactory):
             finite = tf.math.is_finite(tf.nn.l2_loss(vector))
             rotated = vectors.rotate(tf.where(finite, vector, 0.0), split_key(key, 2)[0])
             integers, step = round_to_own_scale(rotated, bits, fresh_key())
-            figures = collections.OrderedDict(
+            totals = collections.OrderedDict(
                 non_finite_values=tf.cast(~finite, tf.int32),
                 upload_bytes=tf.constant(packed, tf.int64),
                 entropy_coded_bytes=packed
                 - tf.cast(entropy_coding_saves(integers, bits), tf.int64),
             )
-            return tf.cast(integers, tf.float32) * step, figures
+            return tf.cast(integers, tf.float32) * step, totals
 
         @tff.tensorflow.computation
         def decode(key: tf.Tensor, total: tf.Tensor) -> Any:

@@ -16,7 +16,7 @@ FIXED_POINT_BOUND = 128.0
 # Poisson draws lose accuracy in float64 when their rate is much above the square of this.
 _LARGEST_SKELLAM_STDDEV = 2**17
 _FLOAT32_WHOLE = 2**24
-# Random rounding passes its norm bound with a chance of at most exp(-_ROUNDING_TAIL^2 / 2).
+# Random rounding passes its norm bound with probability at most exp(-_ROUNDING_TAIL^2 / 2).
 _ROUNDING_TAIL = 6.0
 
 
@@ -103,7 +103,7 @@ def grid_for(plan: PrivacyPlan, number_of_weights: int) -> Grid:
     if is_distributed(plan):
         return _skellam_grid(plan, bits, size)
     limit = 2 ** (bits - 1) - 1
-    # Rotated coordinates are nearly normal, with deviation norm / sqrt(size). Few bits are
+    # Rotated coordinates are nearly normal, with standard deviation norm / sqrt(size). Few bits are
     # better spent on the bulk than on the far tail.
     deviations = min(3 + bits / 4, 6, math.sqrt(size))
     longest = limit * math.sqrt(size) / deviations
@@ -128,7 +128,7 @@ def _skellam_grid(plan: PrivacyPlan, bits: int, size: int) -> Grid:
     """Takes the finest grid on which the noised sum hardly ever wraps."""
     noise = plan.noise_multiplier
     cohort = min(plan.most_asked, plan.largest_cohort)
-    # Six deviations of the noise and of a whole cohort that agrees, per step of one's norm.
+    # Six standard deviations of the noise and of a cohort that agrees, per step of the norm.
     reach = math.hypot(6 * noise, cohort * min(6 / math.sqrt(size), 1))
     joint = min((2 ** (bits - 1) - 1) / reach, _LARGEST_SKELLAM_STDDEV / noise, _FLOAT32_WHOLE)
     count_steps = 0

@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_adaptive.aggregation import encoding, secure_sum, vectors
-from tff_adaptive.aggregation.mechanisms import Message, Round, mechanism_for
+from tff_adaptive.aggregation import encoding, gaussian_noise, secure_sum, vectors
+from tff_adaptive.aggregation.codecs import Message, Round, codec_for
 from tff_adaptive.privacy import queries
 from tff_adaptive.privacy.graph_keys import fresh_key, split_key
 from tff_adaptive.privacy.plan import PrivacyPlan
@@ -37,6 +37,10 @@ def build_private_aggregator(plan: PrivacyPlan) -> "PrivateMeanFactory":
     The state holds the key of the noise. Keep it secret, and never run two different cohorts from
     one state: they would get the same noise, which cancels in their difference. A loop that may go
     back to a saved state must draw the same cohorts again, by giving `plan.sample` a key.
+
+    With correlated noise the state also holds `noise_buffers`, which are as secret as the key, and
+    `noise_stddev` is that of the independent noise before it is correlated. Call `next` exactly
+    once for every round, even one without clients, and pass its state on whole.
     """
     return PrivateMeanFactory(plan)
 
@@ -78,12 +82,14 @@ class _Steps:
     def __init__(self, plan: PrivacyPlan, value_type: tff.Type) -> None:
         self.plan = plan
         self.flattener = vectors.Flattener(value_type)
-        self.mechanism = mechanism_for(plan, self.flattener.size)
+        self.codec = codec_for(plan, self.flattener.size)
 
     def initial_state(self) -> Any:
         # Two reads, because the key that clients see must tell nothing of the other.
         clip_norm = tf.constant(self.plan.clip_norm, tf.float32)
-        return OrderedDict(clip_norm=clip_norm, noise_key=fresh_key(), public_key=fresh_key())
+        state = OrderedDict(clip_norm=clip_norm, noise_key=fresh_key(), public_key=fresh_key())
+        buffers = gaussian_noise.initial_buffers(self.plan, self.flattener.size)
+        return OrderedDict(state, noise_buffers=buffers) if buffers else state
 
     def announce(self, state: Any) -> Round:
         bounds = [self.plan.max_dropout_fraction, self.plan.max_colluding_fraction]
@@ -107,26 +113,31 @@ class _Steps:
             clipped = norm > public.clip_norm
         update = tf.math.multiply_no_nan(update, scale)
         bit = 0.5 - tf.cast(clipped, tf.float32)
-        message, saved = self.mechanism.encode(public, update, bit, ticket["key"], ticket["asked"])
-        figures = tf.stack([tf.cast(x, tf.float64) for x in (1, norm, clipped, ~finite, saved)])
-        return (figures, *message.plain), message.masked
+        message, saved = self.codec.encode(public, update, bit, ticket["key"], ticket["asked"])
+        totals = tf.stack([tf.cast(x, tf.float64) for x in (1, norm, clipped, ~finite, saved)])
+        return (totals, *message.plain), message.masked
 
     def server(self, state: Any, plain: Any, masked: Any) -> Any:
         plan = self.plan
-        figures, *plain = plain
+        totals, *plain = plain
         noise_key, next_noise_key = split_key(state["noise_key"], 2)
         sums = Message(tuple(plain), tuple(masked))
-        noised = self.mechanism.decode(self.announce(state), sums, noise_key)
-        reported = tf.cast(tf.maximum(figures[0], 1), tf.float32)
+        total, count, stddev = self.codec.decode(self.announce(state), sums, noise_key)
+        buffers = state.get("noise_buffers")
+        if plan.is_private and plan.noise_at == "server":
+            total, count, buffers = gaussian_noise.add_noise(
+                plan, total, count, stddev, noise_key, buffers
+            )
+        reported = tf.cast(tf.maximum(totals[0], 1), tf.float32)
         divisor = plan.divisor if plan.is_private else reported
 
         clip_norm, private = state["clip_norm"], OrderedDict[str, tf.Tensor]()
         if plan.clipping != "none":
-            private.update(clip_norm=clip_norm, noise_stddev=noised.stddev)
+            private.update(clip_norm=clip_norm, noise_stddev=stddev)
         if plan.clipping == "adaptive":
-            private["clipped_fraction"] = tf.clip_by_value(0.5 - noised.count / divisor, 0, 1)
+            private["clipped_fraction"] = tf.clip_by_value(0.5 - count / divisor, 0, 1)
             moved = queries.next_clip_norm(
-                clip_norm, noised.count, divisor, plan.clip_quantile, plan.clip_learning_rate
+                clip_norm, count, divisor, plan.clip_quantile, plan.clip_learning_rate
             )
             clip_norm = tf.clip_by_value(moved, *CLIP_NORM_RANGE)
         next_state = OrderedDict(
@@ -134,11 +145,13 @@ class _Steps:
             noise_key=next_noise_key,
             public_key=split_key(state["public_key"], 2)[1],
         )
-        measurements = OrderedDict(private=private, unprotected=self._unprotected(figures))
-        return next_state, self.flattener.restore(noised.total / divisor), measurements
+        if buffers:
+            next_state["noise_buffers"] = buffers
+        measurements = OrderedDict(private=private, unprotected=self._unprotected(totals))
+        return next_state, self.flattener.restore(total / divisor), measurements
 
-    def _unprotected(self, figures: tf.Tensor) -> Any:
-        clients, norms, clipped, non_finite, saved = tf.unstack(figures, 5)
+    def _unprotected(self, totals: tf.Tensor) -> Any:
+        clients, norms, clipped, non_finite, saved = tf.unstack(totals, 5)
         upload = clients * encoding.upload_bytes_per_client(self.plan, self.flattener.size)
         return OrderedDict(
             clients=tf.cast(clients, tf.int32),
@@ -151,7 +164,7 @@ class _Steps:
 
 
 def _process(steps: _Steps, value_type: tff.Type, keyed: bool) -> tff.templates.AggregationProcess:
-    graph, moduli = tff.tensorflow.computation, steps.mechanism.moduli
+    graph, moduli = tff.tensorflow.computation, steps.codec.moduli
 
     @tff.federated_computation
     def initialize() -> Any:

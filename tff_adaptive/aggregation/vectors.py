@@ -47,7 +47,7 @@ def rotate(vector: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
 
 
 def unrotate(vector: tf.Tensor, key: tf.Tensor, size: int) -> tf.Tensor:
-    return _mix(vector, size)[:size] * _signs(size, key)
+    return _mix(vector, size)[:size] * tf.cast(_signs(size, key), vector.dtype)
 
 
 def _tensors(value: Any, value_type: tff.Type) -> list[tf.Tensor]:
@@ -78,7 +78,7 @@ def _mix(vector: tf.Tensor, size: int) -> tf.Tensor:
     hartley, *powers = encoding.rotation_factors(size)
     angles = 2 * np.pi * np.outer(np.arange(hartley), np.arange(hartley)) / hartley
     for matrix in [np.cos(angles) + np.sin(angles), *map(linalg.hadamard, powers)]:
-        unit = (matrix / math.sqrt(len(matrix))).astype(np.float32)
+        unit = (matrix / math.sqrt(len(matrix))).astype(vector.dtype.as_numpy_dtype)
         # Each product mixes the last axis and moves it to the front.
         vector = tf.matmul(unit, tf.reshape(vector, [-1, len(matrix)]), transpose_b=True)
     return tf.reshape(vector, [-1])

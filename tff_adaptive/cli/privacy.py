@@ -4,26 +4,43 @@ import dataclasses
 import json
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from tff_adaptive.cli import command
 from tff_adaptive.errors import UserError
 from tff_adaptive.privacy.settings import PlanSizes, PrivacySettings
 from tff_adaptive.settings import Settings, setting
 
+# The accountant takes a second to import, which --help and a bad flag should not wait for.
+if TYPE_CHECKING:
+    from tff_adaptive.privacy.plan import PrivacyPlan
+
 _USAGE = """
 Gives epsilon for a noise level, or the noise for an epsilon, without training.
 
   bin/privacy.py --population=3383 --clients_per_round=120 --rounds=100 --noise_multiplier=1.2
   bin/privacy.py --population=3383 --clients_per_round=120 --rounds=100 --epsilon=2
+  bin/privacy.py --population=3383 --clients_per_round=120 --rounds=100 --epsilon=2 --rank
 
-Given both, and no --rounds, it finds how many rounds the budget buys.
+Given --epsilon and --noise_multiplier, and no --rounds, it finds how many rounds the budget buys.
 """
+_ERROR_MEANING = (
+    "Expected error is the standard deviation of the noise in one weight, as a root mean square\n"
+    "over the rounds, in clip norms at a server learning rate of 1 and --server_momentum={:g}.\n"
+    "The guarantee of min_separation hides a client's data, but not whether the client took part."
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class OutputSettings(Settings):
     """Output:"""
 
+    rank: bool = setting(
+        False,
+        "Calibrate every accepted pair of --mechanism and --sampling for --epsilon, and list them "
+        "by expected error.",
+        since=2,
+    )
     json: bool = setting(False, "Print one JSON object in place of sentences.")
 
 
@@ -34,8 +51,15 @@ def main() -> None:
 def answer(argv: Sequence[str]) -> None:
     given, _ = command.parse(argv, _USAGE, [PlanSizes, PrivacySettings, OutputSettings])
     output = command.build(OutputSettings, given)
+    if output.rank:
+        _check_ranking_flags(given)
     budget = None
     if "rounds" not in given and "epsilon" in given and given.get("noise_multiplier"):
+        if given.get("mechanism", "gaussian") != "gaussian":
+            raise UserError(
+                f"--mechanism={given['mechanism']} is optimised for the run's length. Give "
+                "--rounds=N, with either --epsilon or --noise_multiplier."
+            )
         budget = PrivacySettings(epsilon=given.pop("epsilon")).epsilon
         given["rounds"] = 1
     missing = [name for name in ("population", "clients_per_round", "rounds") if name not in given]
@@ -43,30 +67,87 @@ def answer(argv: Sequence[str]) -> None:
         raise UserError(f"Give {' and '.join(f'--{name}=N' for name in missing)}. See --help.")
     settings = command.build(PrivacySettings, given)
     sizes = dataclasses.asdict(command.build(PlanSizes, given))
+    if output.rank:
+        _print_ranking(settings, sizes, output.json)
+        return
 
-    # The accountant takes a second to import, which --help and a bad flag should not wait for.
     from tff_adaptive.privacy import report
     from tff_adaptive.privacy.plan import PrivacyPlan
 
     plan = PrivacyPlan.from_settings(settings, **sizes)
     if budget is not None:
-        rounds = plan.rounds_within(budget)
-        if not rounds:
-            raise UserError(
-                f"One round at --noise_multiplier={plan.noise_multiplier:g} spends epsilon "
-                f"{plan.epsilon_after(1)}, which is over --epsilon={budget:g}. Raise one of them."
-            )
-        plan = dataclasses.replace(plan, rounds=rounds)
-    if not output.json:
+        plan = _longest_within(plan, budget)
+    if output.json:
+        print(json.dumps(_values(plan)))
+    else:
         print(*report.opening_lines(plan), report.sampling_line(plan), sep="\n")
-        return
-    figures = {
+
+
+def _longest_within(plan: "PrivacyPlan", budget: float) -> "PrivacyPlan":
+    rounds = plan.rounds_within(budget)
+    if not rounds:
+        raise UserError(
+            f"One round at --noise_multiplier={plan.noise_multiplier:g} spends epsilon "
+            f"{plan.epsilon_after(1)}, which is over --epsilon={budget:g}. Raise one of them."
+        )
+    return dataclasses.replace(plan, rounds=rounds)
+
+
+def _values(plan: "PrivacyPlan") -> dict[str, Any]:
+    from tff_adaptive.privacy import design, summary
+
+    values = {
         "epsilon": plan.epsilon_after(plan.rounds),
         "epsilon_against_server": plan.epsilon_against_server(plan.rounds, keyed=True),
         "delta": plan.delta,
         "noise_multiplier": plan.noise_multiplier,
         "rounds": plan.rounds,
+        "sampling": plan.sampling,
         "sampling_rate": plan.sampling_rate,
         "accountant": plan.accountant_used if plan.is_private else None,
+        "expected_error": design.expected_error(plan) if plan.is_private else None,
+        **summary.as_charged(plan, plan.rounds),
     }
-    print(json.dumps({name: None if x == math.inf else x for name, x in figures.items()}))
+    return {name: None if value == math.inf else value for name, value in values.items()}
+
+
+def _check_ranking_flags(given: dict[str, Any]) -> None:
+    for name in ("noise_multiplier", "mechanism", "sampling"):
+        if name in given:
+            raise UserError(
+                f"--rank compares every mechanism and sampler at one --epsilon. Leave out --{name}."
+            )
+
+
+def _print_ranking(settings: PrivacySettings, sizes: dict[str, Any], as_json: bool) -> None:
+    import tabulate
+
+    from tff_adaptive.privacy.ranking import rank
+
+    ranking = rank(settings, **sizes)
+    if not ranking.plans:
+        raise UserError(next(iter(ranking.refused.values())))
+    rows = [_values(plan) for plan, _ in ranking.plans]
+    if as_json:
+        print(json.dumps({"ranking": rows}))
+        return
+    columns = {
+        "mechanism": "mechanism",
+        "sampling": "sampling",
+        "expected_error": "expected error",
+        "noise_multiplier": "noise multiplier",
+        "epsilon": "epsilon",
+        "projected_epsilon": "projected epsilon",
+        "zcdp": "zCDP rho",
+        "bands": "bands",
+        "min_separation": "separation",
+        "max_participations": "participations",
+    }
+    shown = [name for name in columns if any(row[name] is not None for row in rows)]
+    cells = [[row[name] for name in shown] for row in rows]
+    for line in cells:
+        line[2] = float(f"{line[2]:.3g}")
+    print(tabulate.tabulate(cells, [columns[name] for name in shown], floatfmt=".10g"))
+    print("\n" + _ERROR_MEANING.format(sizes["server_momentum"]))
+    for (mechanism, sampling), reason in ranking.refused.items():
+        print(f"Left out: {mechanism} with {sampling}. {reason}")

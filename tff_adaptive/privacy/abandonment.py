@@ -7,15 +7,20 @@ differs may have.
 
 import functools
 import math
+from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy import stats
 
+from tff_adaptive.errors import UserError
 from tff_adaptive.privacy.settings import PlanSizes
 
-# The mask protocol's promise for a round that stays within its bound on dropouts.
+if TYPE_CHECKING:
+    from tff_adaptive.privacy.plan import PrivacyPlan
+
+# The probability that the masking protocol fails in a round within its bound on dropouts.
 PROTOCOL_FAILURE = 2.0**-40
-# Cohort sizes are planned for down to this chance a round, which is then charged.
+# Cohort sizes are planned for down to this probability a round, which is then charged.
 NEGLIGIBLE = 1e-20
 _EXPONENTS = np.geomspace(1e-4, 200, 600)
 
@@ -25,80 +30,82 @@ class Turnout:
 
     def __init__(self, sizes: PlanSizes, *, poisson: bool) -> None:
         self._sizes, self._poisson = sizes, poisson
-        self._population, self._asked = sizes.population, sizes.clients_per_round
+        self._population, self._cohort = sizes.population, sizes.clients_per_round
         self._quorum = sizes.quorum
-        self._rate = self._asked / self._population
+        self._rate = self._cohort / self._population
 
     @property
-    def most_asked(self) -> int:
-        return self._population + 1 if self._poisson else self._asked
+    def most_sampled(self) -> int:
+        return self._population + 1 if self._poisson else self._cohort
 
     @functools.cached_property
-    def most_asked_in_practice(self) -> int:
-        """More are asked with a chance of at most `NEGLIGIBLE`."""
+    def most_sampled_in_practice(self) -> int:
+        """More are sampled with probability at most `NEGLIGIBLE`."""
         if not self._poisson:
-            return self._asked
-        low, high = self._asked, self.most_asked
+            return self._cohort
+        low, high = self._cohort, self.most_sampled
         while low < high:
             middle = (low + high) // 2
-            rare = stats.binom.sf(middle, self.most_asked, self._rate) <= NEGLIGIBLE
+            rare = stats.binom.sf(middle, self.most_sampled, self._rate) <= NEGLIGIBLE
             low, high = (low, middle) if rare else (middle + 1, high)
         return low
 
     def minimum_survivors(self, dropout_fraction: float) -> int:
         """The highest threshold that is hardly ever missed. A sum of one would hide nothing."""
-        low, high = 2, math.ceil((1 - dropout_fraction) * self._asked)
+        low, high = 2, math.ceil((1 - dropout_fraction) * self._cohort)
         high = min(high, self._quorum or high)
         while low < high:
             middle = (low + high + 1) // 2
             low, high = (
-                (middle, high) if self.too_few_chance(middle) <= NEGLIGIBLE else (low, middle - 1)
+                (middle, high)
+                if self.too_few_probability(middle) <= NEGLIGIBLE
+                else (low, middle - 1)
             )
         return low
 
     def least_dropout_fraction(self, colluding_fraction: float) -> float:
         """The least allowance, in twentieths, that fails far less often than the protocol does."""
         allowed = [n / 20 for n in range(2, 19) if n / 20 + colluding_fraction <= 0.951]
-        safe = (f for f in allowed if self.too_many_lost_chance(f) <= PROTOCOL_FAILURE / 16)
+        safe = (f for f in allowed if self.too_many_lost_probability(f) <= PROTOCOL_FAILURE / 16)
         return next(safe, allowed[-1])
 
-    def abandonment_chance(self, dropout_fraction: float) -> float:
-        """Bounds the chance that one round is abandoned."""
-        chance = self.too_few_chance(self.minimum_survivors(dropout_fraction))
+    def abandonment_probability(self, dropout_fraction: float) -> float:
+        """Bounds the probability that one round is abandoned."""
+        probability = self.too_few_probability(self.minimum_survivors(dropout_fraction))
         if not self._sizes.everyone_reports or self._quorum is not None:
             # When nobody can be lost, no mask needs recovering and the protocol cannot fail.
-            chance += self.too_many_lost_chance(dropout_fraction) + PROTOCOL_FAILURE
-        return min(1.0, chance)
+            probability += self.too_many_lost_probability(dropout_fraction) + PROTOCOL_FAILURE
+        return min(1.0, probability)
 
-    def too_few_chance(self, threshold: int) -> float:
+    def too_few_probability(self, threshold: int) -> float:
         if (self._quorum or threshold) < threshold:
             return 1.0
         if not self._sizes.everyone_reports:
             return self._chernoff(1 - threshold, reports=-1)
         if self._poisson:
             return float(stats.binom.cdf(threshold - 1, self._population - 1, self._rate))
-        return float(self._asked < threshold)
+        return float(self._cohort < threshold)
 
-    def too_many_lost_chance(self, fraction: float) -> float:
+    def too_many_lost_probability(self, fraction: float) -> float:
         """Survivors are `min(reports, quorum)`, and must be `1 - fraction` of those who start."""
-        chance = 0.0
+        probability = 0.0
         if not self._sizes.everyone_reports:
-            chance += self._chernoff(0, reports=-fraction, dropouts=1 - fraction)
+            probability += self._chernoff(0, reports=-fraction, dropouts=1 - fraction)
         if self._quorum is not None:
             # Erring low keeps the bound true however the protocol's own floor rounds.
             too_many = math.ceil(self._quorum / (1 - fraction) - 1e-6)
             if too_many - self._quorum <= math.floor(fraction * too_many):
                 too_many += 1
-            if too_many <= self.most_asked:
-                chance += self._chernoff(too_many, starts=1)
-        return chance
+            if too_many <= self.most_sampled:
+                probability += self._chernoff(too_many, starts=1)
+        return probability
 
     def _chernoff(
         self, level: float, *, reports: float = 0, dropouts: float = 0, starts: float = 0
     ) -> float:
-        """Bounds the chance that a weighted count of the round's clients reaches `level`.
+        """Bounds the probability that a weighted count of the round's clients reaches `level`.
 
-        Only the population's mean chances enter: unequal devices make the moment generating
+        Only the population's mean probabilities enter: unequal devices make the moment generating
         function smaller, and so does drawing without replacement (Hoeffding 1963).
         """
         size = self._population
@@ -110,5 +117,25 @@ class Turnout:
         if self._poisson:
             log_moments = (size + 1) * np.log1p(self._rate * growth / (size + 1))
         else:
-            log_moments = self._asked * np.log1p(growth / size)
+            log_moments = self._cohort * np.log1p(growth / size)
         return math.exp(min(0.0, np.min(log_moments - level * _EXPONENTS)))
+
+
+def refusal(plan: "PrivacyPlan", turnout: Turnout, probability: float) -> UserError:
+    """The error for a plan whose `probability` of abandoning a round uses up delta."""
+    if probability < 2 * PROTOCOL_FAILURE:
+        advice = "Lower --epsilon (or raise --noise_multiplier), or raise --delta."
+    elif 2 * turnout.too_few_probability(plan.minimum_survivors) >= probability:
+        other = "use --sampling=fixed" if plan.everyone_reports else "lose fewer clients"
+        advice = f"Raise --clients_per_round, or {other}."
+    elif plan.quorum is not None:
+        advice = "Raise --quorum towards the number sampled, or raise --max_dropout_fraction."
+    else:
+        advice = "Raise --clients_per_round or --max_dropout_fraction, or lose fewer clients."
+    return UserError(
+        f"--secure_aggregation may abandon a round, when fewer than {plan.minimum_survivors} "
+        f"clients report or over {plan.max_dropout_fraction:.0%} of those who start are lost. "
+        f"That shows in the model, and its probability (up to "
+        f"{min(1, probability * plan.rounds):.2g} in {plan.rounds} rounds), times "
+        f"1 + e^epsilon, uses up --delta={plan.delta:g}. {advice}"
+    )

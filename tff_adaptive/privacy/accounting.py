@@ -1,13 +1,14 @@
-"""From a description of each round's release to epsilon, and from epsilon back to the noise."""
+"""From `dp_accounting` events to epsilon, and from epsilon back to the noise."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import dp_accounting
 import numpy as np
-from dp_accounting.pld import privacy_loss_distribution
+from dp_accounting.pld import pld_pmf, privacy_loss_distribution, privacy_loss_mechanism
 from dp_accounting.rdp import rdp_privacy_accountant
 from scipy import optimize
 
@@ -18,74 +19,145 @@ EPSILON_DECIMALS = 4
 # Below these, privacy loss distributions overflow or drown in the rounding of their FFT.
 _SMALLEST_PLD_NOISE = 0.1
 _SMALLEST_PLD_DELTA = 1e-11
+_SMALLEST_EXACT_NOISE = 1e-3
 # A divergence below this is rounding error, and one rounded to 0 would give epsilon 0 at any delta.
 _SMALLEST_RDP = 1e-15
+_MOST_GRID_POINTS = 50_000
 _ORDERS = np.array(rdp_privacy_accountant.DEFAULT_RDP_ORDERS, float)
 # The library's bound for fixed-size cohorts costs the square of the order, up to order 256.
 _FIXED_SIZE_ORDERS = [1.1, 1.25, 1.5, 1.75, *range(2, 25), 28, 32, 40, 48, 63, 128, 512, 1024]
 
+Event: TypeAlias = dp_accounting.DpEvent
+_Pld: TypeAlias = privacy_loss_distribution.PrivacyLossDistribution
+
 
 @dataclasses.dataclass(frozen=True)
-class Release:
-    """What one round lets out, as an accountant sees it.
+class SkellamDpEvent(dp_accounting.DpEvent):
+    """The Skellam mechanism, for which `dp_accounting` has no event."""
+
+    noise_multiplier: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Charge:
+    """Everything that is charged to a privacy budget. Adding two charges composes them.
 
     Attributes:
-      noise: "gaussian" or "skellam".
-      noise_multiplier: the noise's standard deviation over the distance between neighbours' sums.
-      sampling: "poisson", "fixed", or "seen" when the adversary knows the cohort.
-      cohort, population: their ratio is the sampling rate.
-      mishap_chance: a bound, for either neighbour, on the chance that the round goes otherwise.
+      events: Each noise multiplier in them is relative to the distance between neighbours' sums.
+      failure_probability: A bound, for either neighbour, on the probability of a failure event,
+        after which `events` no longer describe the run. It costs `1 + e^epsilon` times as much.
+      delta: What is paid from delta directly.
     """
 
-    noise: str
-    noise_multiplier: float
-    sampling: str
-    cohort: int = 1
-    population: int = 1
-    mishap_chance: float = 0.0
+    events: tuple[Event, ...] = ()
+    failure_probability: float = 0.0
+    delta: float = 0.0
+
+    def __add__(self, other: "Charge") -> "Charge":
+        return Charge(
+            self.events + other.events,
+            self.failure_probability + other.failure_probability,
+            self.delta + other.delta,
+        )
+
+
+class _Step(NamedTuple):
+    """One event that is no composition. `noise` is the event inside any sampling."""
+
+    event: Event
+    noise: Event
+    rate: float
 
     @property
-    def rate(self) -> float:
-        return self.cohort / self.population
+    def is_plain_gaussian(self) -> bool:
+        return isinstance(self.event, dp_accounting.GaussianDpEvent)
+
+    @property
+    def has_fixed_size(self) -> bool:
+        return isinstance(self.event, dp_accounting.SampledWithoutReplacementDpEvent)
 
 
-History = Sequence[tuple[Release, int]]
+_Steps = list[tuple[_Step, int]]
 
 
-def accountant_for(history: History, delta: float, preferred: str) -> str:
-    """Returns `preferred` if it can account for these releases, and otherwise "rdp"."""
-    has_pld = delta >= _SMALLEST_PLD_DELTA and all(
-        release.noise == "gaussian"
-        and release.sampling != "fixed"
-        and release.noise_multiplier >= _SMALLEST_PLD_NOISE
-        for release, _ in history
-    )
-    return preferred if has_pld else "rdp"
+@dataclasses.dataclass(frozen=True)
+class Accountant:
+    """Computes epsilon at `delta`.
+
+    Attributes:
+      preferred: "pld" or "rdp". RDP is also used where a PLD cannot be had.
+      tight: If false, epsilon is computed as version 1 did, which is never lower.
+    """
+
+    delta: float
+    preferred: str = "pld"
+    tight: bool = True
+
+    def method(self, charge: Charge) -> str:
+        """Returns "pld" or "rdp"."""
+        steps = _steps(charge)
+        has_pld = self.delta >= _SMALLEST_PLD_DELTA and all(
+            isinstance(step.noise, dp_accounting.GaussianDpEvent)
+            and step.noise.noise_multiplier >= _SMALLEST_PLD_NOISE
+            and (self.tight or not step.has_fixed_size)
+            for step, _ in steps
+        )
+        return self.preferred if has_pld or self._single_gaussian(charge) else "rdp"
+
+    def epsilon(self, charge: Charge) -> float:
+        """Returns epsilon, rounded up. It may be infinite."""
+        delta, failure = self.delta - charge.delta, charge.failure_probability
+        if delta <= 0:
+            return math.inf
+        if not _steps(charge):
+            return 0.0
+        curve = self._curve(charge)
+        found = round_up(curve(delta))
+        # What failure events cost grows with epsilon, so climb to the first that pays for itself.
+        while failure and math.isfinite(found):
+            spare = delta - failure_delta(found, failure)
+            needed = round_up(curve(spare)) if spare > 0 else math.inf
+            if needed <= found:
+                break
+            found = needed
+        return found
+
+    def _single_gaussian(self, charge: Charge) -> float | None:
+        """Gaussian releases without sampling compose to one. Returns its noise multiplier."""
+        rho = zcdp(charge) if self.tight else None
+        return (2 * rho) ** -0.5 if rho and 2 * rho <= _SMALLEST_EXACT_NOISE**-2 else None
+
+    def _curve(self, charge: Charge) -> Callable[[float], float]:
+        """Returns epsilon as a function of delta."""
+        steps = _steps(charge)
+        if self.method(charge) == "rdp":
+            curves = [(_rdp(step), count) for step, count in steps]
+            orders = sorted(set.intersection(*(set(curve) for curve, _ in curves)))
+            total = [sum(max(c[a], _SMALLEST_RDP) * n for c, n in curves) for a in orders]
+            return lambda delta: rdp_privacy_accountant.compute_epsilon(orders, total, delta)[0]
+        if noise := self._single_gaussian(charge):
+            return functools.partial(_gaussian_epsilon, noise)
+        interval = max(
+            min(_interval(step) for step, _ in steps),
+            max(_largest_loss(step) for step, _ in steps) / _MOST_GRID_POINTS,
+        )
+        parts = [_pld(step, interval).self_compose(count) for step, count in steps]
+        return functools.reduce(lambda a, b: a.compose(b), parts).get_epsilon_for_delta
 
 
-def epsilon(history: History, delta: float, accountant: str) -> float:
-    """Returns epsilon, rounded up, for each release repeated so many times. It may be infinite."""
-    history = [(release, rounds) for release, rounds in history if rounds]
-    if not history:
+def zcdp(charge: Charge) -> float | None:
+    """Returns rho of zero-concentrated DP if all events are Gaussian without sampling."""
+    steps = _steps(charge)
+    if not all(step.is_plain_gaussian for step, _ in steps):
+        return None
+    return sum(count / (2 * step.noise.noise_multiplier**2) for step, count in steps)
+
+
+def failure_delta(epsilon: float, probability: float) -> float:
+    """What it adds to delta if either neighbour has a failure event with this probability."""
+    if not probability:
         return 0.0
-    curve = _curve(history, accountant_for(history, delta, accountant))
-    mishaps = sum(release.mishap_chance * rounds for release, rounds in history)
-    found = round_up(curve(delta))
-    # What mishaps take from delta grows with epsilon, so climb to the first that pays for itself.
-    while mishaps and math.isfinite(found):
-        spare = delta - mishap_delta(found, mishaps)
-        needed = round_up(curve(spare)) if spare > 0 else math.inf
-        if needed <= found:
-            break
-        found = needed
-    return found
-
-
-def mishap_delta(epsilon: float, chance: float) -> float:
-    """What it adds to delta when both neighbours leave the analysed mechanism with `chance`."""
-    if not chance:
-        return 0.0
-    return (1 + math.exp(epsilon)) * chance if epsilon < 700 else math.inf
+    return (1 + math.exp(epsilon)) * probability if epsilon < 700 else math.inf
 
 
 def calibrate(epsilon_at: Callable[[float], float], budget: float) -> float | None:
@@ -120,62 +192,92 @@ def round_up(value: float, decimals: int = EPSILON_DECIMALS) -> float:
     return nearest if nearest >= value else round(nearest + 10.0**-decimals, decimals)
 
 
-def _curve(history: History, accountant: str) -> Callable[[float], float]:
-    """Returns epsilon as a function of delta."""
-    if accountant == "pld":
-        interval = max(_interval(release) for release, _ in history)
-        parts = [_pld(release, interval).self_compose(rounds) for release, rounds in history]
-        return functools.reduce(lambda a, b: a.compose(b), parts).get_epsilon_for_delta
-    curves = [_rdp(release) for release, _ in history]
-    orders = sorted(set.intersection(*map(set, curves)))
-    total = [
-        sum(max(c[a], _SMALLEST_RDP) * n for c, (_, n) in zip(curves, history, strict=True))
-        for a in orders
-    ]
-    return lambda delta: rdp_privacy_accountant.compute_epsilon(orders, total, delta)[0]
+def _steps(charge: Charge) -> _Steps:
+    """Unfolds compositions, and refuses any event that this module cannot account for."""
+
+    def unfolded(event: Event, count: int) -> _Steps:
+        if isinstance(event, dp_accounting.SelfComposedDpEvent):
+            return unfolded(event.event, count * event.count)
+        if isinstance(event, dp_accounting.ComposedDpEvent):
+            return [step for part in event.events for step in unfolded(part, count)]
+        if isinstance(event, dp_accounting.NoOpDpEvent) or not count:
+            return []
+        step = _Step(event, event, 1.0)
+        if isinstance(event, dp_accounting.PoissonSampledDpEvent):
+            step = _Step(event, event.event, event.sampling_probability)
+        elif isinstance(event, dp_accounting.SampledWithoutReplacementDpEvent):
+            step = _Step(event, event.event, event.sample_size / event.source_dataset_size)
+        if not isinstance(step.noise, dp_accounting.GaussianDpEvent | SkellamDpEvent):
+            raise dp_accounting.UnsupportedEventError(f"There is no accounting for {event}.")
+        return [(step, count)]
+
+    return [step for event in charge.events for step in unfolded(event, 1)]
 
 
-def _interval(release: Release) -> float:
+def _gaussian_epsilon(noise: float, delta: float) -> float:
+    """The exact epsilon of one Gaussian release."""
+    delta_at = privacy_loss_mechanism.GaussianPrivacyLoss(noise).get_delta_for_epsilon
+    if delta_at(0.0) <= delta:
+        return 0.0
+    enough = 0.5 / noise**2 + math.sqrt(-2 * math.log(delta)) / noise
+    return optimize.brentq(lambda epsilon: delta_at(epsilon) - delta, 0, enough) * (1 + 1e-9)
+
+
+def _largest_loss(step: _Step) -> float:
+    """The privacy loss of one step when its noise is ten standard deviations out."""
+    inverse = 1 / step.noise.noise_multiplier
+    return math.log1p(step.rate * math.expm1(inverse**2 / 2 + 10 * inverse))
+
+
+def _interval(step: _Step) -> float:
     """The grid for privacy losses: any gives an upper bound, and this one is tight yet quick.
 
     It follows the spread of one round's loss and not the number of rounds, so a run that is
-    extended reports the same figures for the rounds it has had.
+    extended reports the same epsilon for the rounds it has had.
     """
-    inverse = 1 / release.noise_multiplier
-    spread = release.rate * math.sqrt(math.expm1(inverse**2))
-    widest = math.log1p(release.rate * math.expm1(inverse**2 / 2 + 10 * inverse))
-    return min(max(spread / 10, widest / 50_000), widest / 1000)
+    spread = step.rate * math.sqrt(math.expm1((1 / step.noise.noise_multiplier) ** 2))
+    largest = _largest_loss(step)
+    return min(max(spread / 10, largest / _MOST_GRID_POINTS), largest / 1000)
 
 
 @functools.lru_cache(maxsize=16)
-def _pld(release: Release, interval: float) -> privacy_loss_distribution.PrivacyLossDistribution:
-    return privacy_loss_distribution.from_gaussian_mechanism(
-        release.noise_multiplier, sampling_prob=release.rate, value_discretization_interval=interval
+def _pld(step: _Step, interval: float) -> _Pld:
+    noise = step.noise.noise_multiplier
+    if not step.has_fixed_size:
+        return privacy_loss_distribution.from_gaussian_mechanism(
+            noise, sampling_prob=step.rate, value_discretization_interval=interval
+        )
+    # Sampling without replacement has the symmetrised trade-off curve of Dong, Roth and Su. For
+    # epsilon >= 0 its delta is that of Poisson sampling, and symmetry gives the rest.
+    last = math.ceil(_largest_loss(step) / interval)
+    losses = np.arange(last + 1) * interval
+    sampled = privacy_loss_mechanism.GaussianPrivacyLoss(noise, sampling_prob=step.rate)
+    above = np.asarray(sampled.get_delta_for_epsilon(losses))
+    below = -np.expm1(-losses) + np.exp(-losses) * above
+    rising = np.clip(np.concatenate([above[::-1], below[1:]]), 0, 1)
+    deltas = np.maximum.accumulate(rising)[::-1]  # Rounding must not break their order.
+    return _Pld(
+        pld_pmf.create_pmf_pessimistic_connect_dots_fixed_gap(interval, -last, last, deltas)
     )
 
 
 @functools.lru_cache(maxsize=16)
-def _rdp(release: Release) -> dict[float, float]:
-    """Returns one round's Renyi divergence by order."""
-    if release.noise == "skellam":
-        rdp = renyi.skellam(release.noise_multiplier)
-        if release.sampling == "poisson":
-            rdp = renyi.poisson_sampled(rdp, release.rate)
-        elif release.sampling == "fixed":
-            rdp = renyi.sampled_without_replacement(rdp, release.rate)
+def _rdp(step: _Step) -> dict[float, float]:
+    """Returns one step's Renyi divergence by order."""
+    noise = step.noise.noise_multiplier
+    if isinstance(step.noise, SkellamDpEvent):
+        rdp = renyi.skellam(noise)
+        if step.has_fixed_size:
+            rdp = renyi.sampled_without_replacement(rdp, step.rate)
+        else:
+            rdp = renyi.poisson_sampled(rdp, step.rate)
         return dict(zip(renyi.ORDERS.tolist(), rdp.tolist(), strict=True))
 
-    event = dp_accounting.GaussianDpEvent(release.noise_multiplier)
     orders, relation = _ORDERS, dp_accounting.NeighboringRelation.ADD_OR_REMOVE_ONE
-    if release.sampling == "poisson":
-        event = dp_accounting.PoissonSampledDpEvent(release.rate, event)
-    elif release.sampling == "fixed":
-        event = dp_accounting.SampledWithoutReplacementDpEvent(
-            release.population, release.cohort, event
-        )
+    if step.has_fixed_size:
         orders = np.array(_FIXED_SIZE_ORDERS)
         relation = dp_accounting.NeighboringRelation.REPLACE_ONE
-    rdp = dp_accounting.rdp.RdpAccountant(orders, relation).compose(event).rdp
+    rdp = dp_accounting.rdp.RdpAccountant(orders, relation).compose(step.event).rdp
     # Sampling never hurts, which the bound for fixed-size cohorts forgets at high rates.
-    rdp = np.clip(rdp, 0, orders / (2 * release.noise_multiplier**2))
+    rdp = np.clip(rdp, 0, orders / (2 * noise**2))
     return dict(zip(orders.tolist(), rdp.tolist(), strict=True))

@@ -7,10 +7,11 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
+import dp_accounting
 import numpy as np
 from scipy import optimize
 
-from tff_adaptive.privacy import accounting
+from tff_adaptive.privacy.accounting import Accountant, Charge
 from tff_adaptive.privacy.audit_bound import false_rate_bound, refuted_epsilon
 from tff_adaptive.privacy.audit_cosines import View
 
@@ -23,7 +24,6 @@ _FALSE_RATES = (0.2, 0.02, 0.002, 0.0002, 0.0)
 _RATE_ERROR = 0.2 * (1 - CONFIDENCE) / len(_FALSE_RATES)
 _COUNT_ERROR = 0.8 * (1 - CONFIDENCE) / len(_FALSE_RATES)
 _FAINTEST = 1e-3
-_RATE_DENOMINATOR = 10**9
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -150,6 +150,5 @@ def _estimates(cosines: np.ndarray, rate: float, delta: float) -> list[float]:
 def _epsilon(signal: float, rate: float, releases: int, delta: float) -> float:
     if signal < _FAINTEST:
         return 0.0
-    share = math.ceil(rate * _RATE_DENOMINATOR), _RATE_DENOMINATOR
-    release = accounting.Release("gaussian", 1 / signal, "poisson", *share)
-    return accounting.epsilon([(release, releases)], delta, "pld")
+    step = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(1 / signal))
+    return Accountant(delta).epsilon(Charge((dp_accounting.SelfComposedDpEvent(step, releases),)))

@@ -1,5 +1,6 @@
 """The one description of a run from which its sampler, clip, noise and accounting all follow."""
 
+import bisect
 import dataclasses
 import functools
 import math
@@ -11,35 +12,44 @@ import numpy as np
 
 from tff_adaptive import keys
 from tff_adaptive.errors import UserError
-from tff_adaptive.participation import sampling
-from tff_adaptive.privacy import abandonment, accounting
-from tff_adaptive.privacy.accounting import Release
-from tff_adaptive.privacy.settings import PlanSizes, PrivacySettings
+from tff_adaptive.privacy import (
+    abandonment,
+    accounting,
+    against_server,
+    catalog,
+    design,
+    lineage,
+    preprocessing,
+    projection,
+)
+from tff_adaptive.privacy.accounting import Accountant, Charge
+from tff_adaptive.privacy.mechanisms.base import Mechanism
+from tff_adaptive.privacy.mechanisms.gaussian import Gaussian, Skellam
+from tff_adaptive.privacy.neighbours import Neighbours
+from tff_adaptive.privacy.samplers.base import Cohorts, Sampler
+from tff_adaptive.privacy.settings import NO_DEPLOYMENT, PlanSettings, PrivacySettings
 from tff_adaptive.settings import declarations
 
-# Set in an earlier plan whose clients held this run's examples, but divided otherwise. One client
-# of this run was then part of many, and that plan's epsilon says nothing of it.
-REGROUPED = "regrouped"
-# In an earlier plan: how many of its first rounds had version 1's Gaussian noise.
-OLD_NOISE_ROUNDS = "old_noise_rounds"
 _MOST_ROUNDS = 1_000_000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PrivacyPlan(PrivacySettings, PlanSizes):
+class PrivacyPlan(PlanSettings):
     """Client-level differential privacy for a run. It takes the privacy flags as keywords too.
 
     >>> plan = PrivacyPlan(population=3383, clients_per_round=120, rounds=100, epsilon=2.0)
     >>> round(plan.noise_multiplier, 1), plan.epsilon_after(100) <= 2.0
     (1.1, True)
 
-    The guarantee holds when each round's cohort comes from `sample` and its updates go through
-    `build_private_aggregator(plan)`.
+    The guarantee holds when each round's cohort comes from `sample` or `cohorts`, and its updates
+    go through `build_private_aggregator(plan)`.
 
-    `noise_multiplier` and `max_dropout_fraction` are filled in when left out. `epsilon` is the
-    budget that was calibrated for, or None. `PlanSizes` describes `quorum` and the chances
-    that say how many of those asked take part.
+    `noise_multiplier`, `max_dropout_fraction`, `bands`, `strategy`, `min_separation` and
+    `max_participations` are filled in where they apply and are left out. `epsilon` is the budget
+    that was calibrated for, or None. `PlanSizes` and `PlanSettings` describe the other keywords.
     """
+
+    # Members with a leading underscore are shared within this package, and are not for users.
 
     if TYPE_CHECKING:  # Optional as arguments, but never None once the plan is built.
         noise_multiplier: Any = None
@@ -47,60 +57,78 @@ class PrivacyPlan(PrivacySettings, PlanSizes):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._fill_in_sampler()
         if self.max_dropout_fraction is None:
             fraction = self._turnout.least_dropout_fraction(self.max_colluding_fraction)
-            object.__setattr__(self, "max_dropout_fraction", fraction)
+            self._set(max_dropout_fraction=fraction)
         if self.secure_aggregation and self.largest_cohort < 2:
             raise UserError(
                 "--secure_aggregation cannot hide a lone client. Let at least 2 report in a round."
             )
+        if self.deployment_epsilon is not None:
+            self._set(**projection.noise_for_deployment_epsilon(self))
+        self._fill_in_strategy()
         if (budget := self.budget) is not None:
-            object.__setattr__(self, "epsilon", budget)
-            object.__setattr__(self, "noise_multiplier", self._calibrated(budget))
-        elif self._mishap_chance and self.epsilon_after(self.rounds) == math.inf:
-            raise self._abandonment_error()
+            self._set(epsilon=budget, noise_multiplier=self._calibrated(budget))
+        elif self.is_private:
+            self._check_given_noise()
 
     @classmethod
     def from_settings(cls, settings: PrivacySettings, **rest: Any) -> "PrivacyPlan":
         """Adds the run's sizes to the flags. A `noise_multiplier` here replaces the budget."""
         given = {d.name: getattr(settings, d.name) for d in declarations(PrivacySettings)}
         if rest.get("noise_multiplier") is not None:
-            given["epsilon"] = None
+            given |= {"epsilon": None, "deployment_epsilon": None}
         elif "noise_multiplier" in rest:
             del rest["noise_multiplier"]
         return cls(**{**given, **rest})
 
     def describe(self, rounds_run: int) -> dict[str, Any]:
         """Returns what JSON can store of the rounds run, to pass as one of `earlier_plans`."""
-        return {**dataclasses.asdict(self), "epsilon": None, "rounds": rounds_run}
+        fields = dataclasses.asdict(self) | NO_DEPLOYMENT | {"epsilon": None, "rounds": rounds_run}
+        del fields["defaults_used"]
+        if self.max_participations is not None:
+            rounds = max(rounds_run, self.rounds)
+            fields["max_participations"] = self._sampler.pattern(rounds).participations
+        return fields
 
     # Who takes part.
 
-    @property
-    def sampling_rate(self) -> float:
-        return self.clients_per_round / self.population
-
     def sample(self, key: np.ndarray | np.random.Generator | None = None) -> np.ndarray:
-        """Returns the sorted indices of the clients to ask, which must stay secret.
+        """Returns the sorted indices of one round's clients, which must stay secret.
 
         To repeat a run, give a secret generator, or a new secret int64[2] key for each round.
+        Cyclic and minimum-separation sampling need `cohorts` instead.
         """
         if key is None:
             key = keys.derive_key(secrets.token_bytes(32))
         rng = key if isinstance(key, np.random.Generator) else keys.generator(key)
-        if self.sampling == "fixed":
-            return sampling.fixed_cohort(rng, self.population, self.clients_per_round)
-        return sampling.poisson_cohort(rng, self.population, self.sampling_rate)
+        return self._sampler.draw(rng)
+
+    def cohorts(self, secret: bytes | None = None, *scope: str) -> Cohorts:
+        """Returns the cohorts of one run, for any sampler. Make it once, before the first round.
+
+        >>> sizes = {"population": 6, "clients_per_round": 3, "rounds": 4}
+        >>> cohorts = PrivacyPlan(**sizes, sampling="min_separation").cohorts()
+        >>> sorted([*cohorts.sample(1), *cohorts.sample(2)])
+        [0, 1, 2, 3, 4, 5]
+
+        The same `secret` and `scope` give the same cohorts again, as resuming needs.
+        """
+        root = secrets.token_bytes(32) if secret is None else secret
+        return self._sampler.cohorts(
+            lambda number: keys.generator(keys.derive_key(root, *scope, "sampling", number))
+        )
 
     @property
     def largest_cohort(self) -> int:
         """The most updates that one round can sum, in this population or a neighbour."""
-        return min(self._turnout.most_asked, self.quorum or self._turnout.most_asked)
+        return min(self._turnout.most_sampled, self.quorum or self._turnout.most_sampled)
 
     @property
     def most_asked(self) -> int:
-        """A round asks more than this many clients with a chance of at most 1e-20."""
-        return self._turnout.most_asked_in_practice
+        """A round samples more than this many clients with probability at most 1e-20."""
+        return self._turnout.most_sampled_in_practice
 
     @functools.cached_property
     def minimum_survivors(self) -> int:
@@ -114,7 +142,7 @@ class PrivacyPlan(PrivacySettings, PlanSizes):
         too_many_lost = started - survivors > math.floor(self.max_dropout_fraction * started)
         return self.secure_aggregation and (too_many_lost or survivors < self.minimum_survivors)
 
-    # The mechanism.
+    # The noise.
 
     @property
     def divisor(self) -> float | None:
@@ -143,60 +171,68 @@ class PrivacyPlan(PrivacySettings, PlanSizes):
 
     @property
     def sensitivity(self) -> int:
-        """How many clipped updates apart the sums of two neighbours can be."""
-        swaps = self.sampling == "fixed" or self.quorum is not None or self.noise_at == "client"
-        return 2 if swaps else 1
+        """How many clipped updates apart one round's sums can be, for two neighbours."""
+        return 2 if self.noise_at == "client" else self._sampler.sensitivity
+
+    def strategy_coefficients(self, rounds: int) -> list[float]:
+        """Returns the first column of the strategy for so many rounds, without trailing zeros."""
+        return np.trim_zeros(self._mechanism.coefficients(rounds), "b").tolist()
 
     # The accounting.
 
     @property
     def accountant_used(self) -> str:
-        return accounting.accountant_for([(self._release(), 1)], self.delta, self.accountant)
+        if not self.is_private:
+            return "rdp"
+        return self._accountant.method(self._charge(self.rounds))
 
     def epsilon_after(self, rounds: int) -> float | None:
         """Returns epsilon at `delta`, rounded up, or None without privacy.
 
-        It takes milliseconds and does not depend on `self.rounds`, so call it every round.
+        It takes milliseconds and is valid beyond `self.rounds`, so call it every round.
         """
         if rounds < 0:
             raise UserError(f"rounds={rounds} must be at least 0.")
-        if not self.is_private:
+        return self._accountant.epsilon(self._charge(rounds)) if self.is_private else None
+
+    def zcdp_after(self, rounds: int) -> float | None:
+        """Returns rho of zero-concentrated DP, rounded up, if the run is one Gaussian release."""
+        if not self.is_private or self.preprocessing_delta:
             return None
-        return accounting.epsilon([(self._release(), rounds)], self.delta, self.accountant)
+        rho = accounting.zcdp(self._charge(rounds))
+        return None if rho is None else accounting.round_up(rho, 6)
+
+    def projected_epsilon_after(self, rounds: int) -> float | None:
+        """Returns the deployment's epsilon, if one is given. It is no guarantee for this run."""
+        return self._deployment and self._deployment.epsilon_after(rounds)
 
     def rounds_within(self, epsilon: float) -> int:
         """Returns the most rounds, up to a million, that this noise keeps within `epsilon`."""
 
-        def fits(rounds: int) -> bool:
+        def exceeds(rounds: int) -> bool:
             spent = self.epsilon_after(rounds)
-            return spent is not None and spent <= epsilon
+            return spent is None or spent > epsilon
 
-        low, high = 0, min(self.rounds, _MOST_ROUNDS)
-        while fits(high):
-            if high == _MOST_ROUNDS:
+        most = int(min(self._sampler.most_rounds, _MOST_ROUNDS))
+        low, high = 0, min(self.rounds, most)
+        while not exceeds(high):
+            if high == most:
                 return high
-            low, high = high, min(2 * high, _MOST_ROUNDS)
-        while high - low > 1:
-            middle = (low + high) // 2
-            low, high = (middle, high) if fits(middle) else (low, middle)
-        return low
+            low, high = high, min(2 * high, most)
+        return bisect.bisect_left(range(high), True, low + 1, key=exceeds) - 1
 
     def abandonment_delta(self, rounds: int) -> float:
-        """The part of `delta` that pays for the chance of an abandoned round."""
-        chance = self._mishap_chance * rounds
-        return accounting.mishap_delta(self.epsilon_after(rounds) or 0.0, chance)
+        """The part of `delta` that pays for the probability of an abandoned round."""
+        probability = self._failure_probability * rounds
+        return accounting.failure_delta(self.epsilon_after(rounds) or 0.0, probability)
 
     def honest_noise_share(self, *, keyed: bool = False) -> float:
-        """The least share of distributed noise's variance that the server cannot take away.
+        """The least fraction of distributed noise's variance that the server cannot remove.
 
-        `keyed` is for the aggregator's `create_keyed`, whose clients know how many were asked.
+        `keyed` is for an aggregator created with `keyed=True`, whose clients know how many were
+        sampled.
         """
-        kept = 1 - self.max_dropout_fraction
-        honest = 1 - self.max_colluding_fraction / kept
-        surviving = self.minimum_survivors / self.most_asked
-        if keyed and self.everyone_reports:
-            surviving = max(surviving, kept)
-        return honest * surviving
+        return against_server.honest_noise_share(self, keyed)
 
     def epsilon_against_server(self, rounds: int, *, keyed: bool = False) -> float | None:
         """Returns epsilon for a server that sees each cohort, or None if the server is trusted."""
@@ -204,12 +240,7 @@ class PrivacyPlan(PrivacySettings, PlanSizes):
             return None
         if self.noise_at == "client":
             return self.epsilon_after(rounds)
-        noise = self.noise_multiplier * math.sqrt(self.honest_noise_share(keyed=keyed)) / 2
-        # These failures are the same event for both neighbours, so they cost only their chance.
-        delta = self.delta - rounds * (abandonment.PROTOCOL_FAILURE + abandonment.NEGLIGIBLE)
-        if delta <= 0:
-            return math.inf
-        return accounting.epsilon([(Release("skellam", noise, "seen"), rounds)], delta, "rdp")
+        return against_server.epsilon_and_participations(self, rounds, keyed)[0]
 
     def epsilon_with(
         self, earlier_plans: Sequence[Mapping[str, Any]], rounds: int
@@ -220,57 +251,120 @@ class PrivacyPlan(PrivacySettings, PlanSizes):
         whether all the runs have the same neighbours. If not, epsilon is for replacing one client's
         data, and takes no credit for sampling: that is the one statement that holds for them all.
         """
-        if any(REGROUPED in plan for plan in earlier_plans):
-            return None, False
-        try:
-            stored = [{k: v for k, v in p.items() if k != OLD_NOISE_ROUNDS} for p in earlier_plans]
-            runs = [(PrivacyPlan(**p), p["rounds"]) for p in stored if p["rounds"]]
-        except (KeyError, TypeError) as error:
-            raise UserError(f"An earlier run's privacy plan cannot be read: {error}.") from None
-        runs.append((self, rounds))
-        if not all(plan.is_private for plan, _ in runs):
-            return None, True
-        history = [(plan._release(), count) for plan, count in runs]
-        alike = len({release.sampling for release, _ in history}) == 1
-        if not alike:
-            history = [(Release(p._noise, p.noise_multiplier / 2, "seen"), n) for p, n in runs]
-        return accounting.epsilon(history, self.delta, self.accountant), alike
+        return lineage.composed_epsilon(self, earlier_plans, rounds)
+
+    # The parts.
+
+    @functools.cached_property
+    def _sampler(self) -> Sampler:
+        return catalog.SAMPLERS[self.sampling].load()(self)
 
     @property
-    def _noise(self) -> str:
-        return "skellam" if self.noise_at == "distributed" else "gaussian"
+    def _mechanism_type(self) -> type[Mechanism]:
+        if not self.is_private:
+            return Gaussian
+        if self.noise_at == "distributed":
+            return Skellam
+        return catalog.MECHANISMS[self.mechanism].load()
 
-    def _release(self, noise_multiplier: float | None = None) -> Release:
-        noise = (noise_multiplier or self.noise_multiplier) / self.sensitivity
-        if self.noise_at == "client":
-            return Release(self._noise, noise, "seen")
-        sizes = self.clients_per_round, self.population
-        return Release(self._noise, noise, self.sampling, *sizes, self._mishap_chance)
+    @functools.cached_property
+    def _mechanism(self) -> Mechanism:
+        return self._mechanism_type(self.strategy or ())
+
+    @property
+    def _neighbours(self) -> Neighbours:
+        return Neighbours.REPLACED_DATA if self.noise_at == "client" else self._sampler.neighbours
+
+    @property
+    def _accountant(self) -> Accountant:
+        return Accountant(self.delta, self.accountant, self.tight_accounting)
+
+    @functools.cached_property
+    def _deployment(self) -> Any:
+        if self.deployment_population is None or not self.is_private:
+            return None
+        return projection.matching_deployment(self)
 
     @functools.cached_property
     def _turnout(self) -> abandonment.Turnout:
-        return abandonment.Turnout(self, poisson=self.sampling == "poisson")
+        return abandonment.Turnout(self, poisson=self._sampler.is_poisson)
 
     @functools.cached_property
-    def _mishap_chance(self) -> float:
-        # Local privacy already lets the adversary see who took part.
-        if not (self.is_private and self.secure_aggregation) or self.noise_at == "client":
+    def _failure_probability(self) -> float:
+        """For one round. Abandoning it tells nothing to an adversary who knows the cohorts."""
+        cohorts_are_secret = self._sampler.is_secret and self.noise_at != "client"
+        if not (self.is_private and self.secure_aggregation and cohorts_are_secret):
             return 0.0
-        chance = self._turnout.abandonment_chance(self.max_dropout_fraction)
-        if self.noise_at == "distributed" and self.most_asked < self._turnout.most_asked:
+        probability = self._turnout.abandonment_probability(self.max_dropout_fraction)
+        if self.noise_at == "distributed" and self.most_asked < self._turnout.most_sampled:
             # Clients who are not told the cohort's size plan their shares for `most_asked`.
-            chance += abandonment.NEGLIGIBLE
-        return chance
+            probability += abandonment.NEGLIGIBLE
+        return probability
+
+    def _charge(self, rounds: int, noise_multiplier: float | None = None) -> Charge:
+        """What the models of so many rounds cost, for `_neighbours`."""
+        charge = preprocessing.charge(self, self._neighbours)
+        if not rounds:
+            return charge
+        noise = (noise_multiplier or self.noise_multiplier) / self.sensitivity
+        if self.noise_at == "client":
+            pattern = self._sampler.enforced_pattern(rounds)
+            event = self._mechanism.event_without_sampling(noise, rounds, pattern)
+        else:
+            event = self._sampler.event(self._mechanism, noise, rounds)
+        return charge + Charge((event,), self._failure_probability * rounds)
+
+    def _charge_for_replaced_data(self, rounds: int) -> Charge:
+        """A cost that holds for every sampler, since it takes no credit for secret cohorts."""
+        if self.noise_at == "client":
+            return self._charge(rounds)
+        charge = preprocessing.charge(self, Neighbours.REPLACED_DATA)
+        if not rounds:
+            return charge
+        noise, pattern = self.noise_multiplier / 2, self._sampler.pattern(rounds)
+        return charge + Charge((self._mechanism.event_without_sampling(noise, rounds, pattern),))
+
+    # Filling in what was left out.
+
+    def _set(self, **values: Any) -> None:
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+
+    def _fill_in_sampler(self) -> None:
+        # A copy made with other sizes chooses anew what the original chose for itself.
+        self._set(**{name: None for name, _ in self.defaults_used if self._chose(name)})
+        defaults = self._sampler.defaults()
+        self._set(
+            **{n: None for n in ("min_separation", "max_participations") if n not in defaults}
+        )
+        used = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        self._set(**used, defaults_used=tuple(used.items()))
+        self._sampler.check(self.rounds)
+
+    def _fill_in_strategy(self) -> None:
+        mechanism = self._mechanism_type
+        if mechanism.has_bands and self.bands is None:
+            self._set(bands=len(self.strategy) if self.strategy else design.best_bands(self))
+        self._set(bands=self.bands or 1 if mechanism.has_bands or self._sampler.has_bands else None)
+        self._sampler.check(self.rounds)
+        if issubclass(mechanism, Gaussian):
+            self._set(strategy=None)
+        elif self.strategy is None:
+            self._set(strategy=design.best_strategy(self, mechanism))
 
     def _calibrated(self, budget: float) -> float:
-        if accounting.mishap_delta(budget, self._mishap_chance * self.rounds) > 0.9 * self.delta:
-            raise self._abandonment_error()
-
-        def spent(noise: float) -> float:
-            history = [(self._release(noise), self.rounds)]
-            return accounting.epsilon(history, self.delta, self.accountant)
-
-        noise = accounting.calibrate(spent, budget)
+        if accounting.failure_delta(budget, self._failure_probability * self.rounds) > (
+            0.9 * self.delta
+        ):
+            raise abandonment.refusal(self, self._turnout, self._failure_probability)
+        if (spent := self._accountant.epsilon(self._charge(0))) >= budget:
+            raise UserError(
+                f"Preprocessing alone spends epsilon {spent:g} of --epsilon={budget:g}. Give it "
+                "more noise, or raise --epsilon."
+            )
+        noise = accounting.calibrate(
+            lambda noise: self._accountant.epsilon(self._charge(self.rounds, noise)), budget
+        )
         if noise is None:
             raise UserError(
                 f"No noise reaches --epsilon={budget:g} at --delta={self.delta:g} with these "
@@ -278,20 +372,10 @@ class PrivacyPlan(PrivacySettings, PlanSizes):
             )
         return noise
 
-    def _abandonment_error(self) -> UserError:
-        if self._mishap_chance < 2 * abandonment.PROTOCOL_FAILURE:
-            advice = "Lower --epsilon (or raise --noise_multiplier), or raise --delta."
-        elif 2 * self._turnout.too_few_chance(self.minimum_survivors) >= self._mishap_chance:
-            other = "use --sampling=fixed" if self.everyone_reports else "lose fewer clients"
-            advice = f"Raise --clients_per_round, or {other}."
-        elif self.quorum is not None:
-            advice = "Raise --quorum towards the number asked, or raise --max_dropout_fraction."
-        else:
-            advice = "Raise --clients_per_round or --max_dropout_fraction, or lose fewer clients."
-        return UserError(
-            f"--secure_aggregation may abandon a round, when fewer than {self.minimum_survivors} "
-            f"clients report or over {self.max_dropout_fraction:.0%} of those who start are lost. "
-            f"That shows in the model, and its chance (up to "
-            f"{min(1, self._mishap_chance * self.rounds):.2g} in {self.rounds} rounds), times "
-            f"1 + e^epsilon, uses up --delta={self.delta:g}. {advice}"
-        )
+    def _check_given_noise(self) -> None:
+        self._charge(self.rounds)  # Refuses a strategy whose sensitivity is not known.
+        # A simulation of a deployment has little noise, and may have no guarantee of its own.
+        if self._deployment or not self._failure_probability:
+            return
+        if self.epsilon_after(self.rounds) == math.inf:
+            raise abandonment.refusal(self, self._turnout, self._failure_probability)

@@ -12,6 +12,7 @@ import tensorflow_privacy as tfp
 
 from tff_adaptive.privacy import normal
 from tff_adaptive.privacy.graph_keys import split_key
+from tff_adaptive.privacy.mechanisms.base import Mechanism
 
 
 class KeyedState(NamedTuple):
@@ -38,6 +39,42 @@ class KeyedGaussianSumQuery(tfp.GaussianSumQuery):
 
         event = dp_accounting.GaussianDpEvent(global_state.stddev / global_state.l2_norm_clip)
         return *_add_noise(sample_state, global_state, add), event
+
+
+class CorrelatedState(NamedTuple):
+    """`buffers` hold unit noise. Scaled noise would not cancel as charged once the clip moves."""
+
+    l2_norm_clip: tf.Tensor
+    stddev: tf.Tensor
+    key: tf.Tensor
+    buffers: tf.Tensor
+
+
+class KeyedCorrelatedSumQuery(tfp.GaussianSumQuery):
+    """Adds noise that a mechanism correlates across rounds to one tensor. The result is float32.
+
+    A round has no event of its own: `PrivacyPlan` accounts for the run as a whole.
+    """
+
+    def __init__(
+        self, mechanism: Mechanism, l2_norm_clip: Any, stddev: Any, key: tf.Tensor, buffers: Any
+    ) -> None:
+        super().__init__(l2_norm_clip, stddev)
+        self._mechanism, self._key, self._buffers = mechanism, key, buffers
+
+    def initial_global_state(self) -> CorrelatedState:
+        clip, stddev = super().initial_global_state()
+        return CorrelatedState(clip, stddev, self._key, self._buffers)
+
+    def get_noised_result(
+        self, sample_state: Any, global_state: CorrelatedState
+    ) -> tuple[Any, ...]:
+        next_key, key = split_key(global_state.key, 2)
+        fresh = normal.standard_normal(sample_state.shape, key)
+        noise, buffers = self._mechanism.correlate(fresh, tf.unstack(global_state.buffers))
+        state = global_state._replace(key=next_key, buffers=tf.stack(buffers))
+        noised = normal.add_noise(sample_state, global_state.stddev, noise)
+        return noised, state, dp_accounting.UnsupportedDpEvent()
 
 
 class KeyedSkellamSumQuery(tfp.SumAggregationDPQuery):
@@ -79,7 +116,7 @@ def noised(query: tfp.DPQuery, total: Any) -> Any:
 def next_clip_norm(
     clip_norm: tf.Tensor, noised_count: tf.Tensor, divisor: Any, quantile: float, rate: float
 ) -> tf.Tensor:
-    """Takes the geometric step of Andrew et al. 2021. Whole updates count +1/2, clipped -1/2."""
+    """Takes the geometric step of Andrew et al. 2021. Unclipped updates count +1/2, others -1/2."""
     query = _NoisedCountQuantileQuery(clip_norm, quantile, rate, 0, divisor, geometric_update=True)
     return noised(query, noised_count)
 

@@ -1,15 +1,30 @@
 """The settings that shape the guarantee, and the combinations of them that are refused."""
 
 import dataclasses
+import math
+from typing import Any
 
 from tff_adaptive.errors import UserError
-from tff_adaptive.settings import Role, Settings, not_with, only_with, setting
+from tff_adaptive.privacy import catalog
+from tff_adaptive.settings import Need, Role, Settings, not_with, only_with, setting
 
 DEFAULT_EPSILON = 8.0
 # Squares of clip norms in this range, and of the noise that follows them, fit in float32.
 CLIP_NORM_RANGE = (1e-10, 1e10)
 NOISE_RANGE = (1e-6, 1e6)
+NO_DEPLOYMENT: dict[str, Any] = dict.fromkeys(
+    ("deployment_population", "deployment_cohort", "deployment_epsilon")
+)
 _PRIVACY = not_with("noise_multiplier", 0)
+_MIN_SEPARATION = only_with("sampling", "min_separation")
+_BANDS = Need(
+    "mechanism",
+    "without --mechanism=banded or --sampling=cyclic",
+    lambda flags: (
+        flags["sampling"] == "cyclic"
+        or (flags["mechanism"] == "banded" and flags["noise_multiplier"] != 0)
+    ),
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,10 +58,20 @@ class PrivacySettings(Settings):
     )
     accountant: str = setting(
         "pld",
-        "How epsilon is worked out. pld is tighter; where it does not apply (fixed-size "
-        "sampling, distributed noise) rdp is used and the run says so.",
+        "How epsilon is computed: by privacy loss distributions (pld), which is tighter, or by "
+        "Renyi DP (rdp). Where pld does not apply, as with distributed noise, rdp is used and the "
+        "run says so.",
         choices=("pld", "rdp"),
         role=Role.OUTPUT,
+        needs=[_PRIVACY],
+    )
+    tight_accounting: bool = setting(
+        True,
+        "Use the tighter bounds for fixed-size cohorts, for Gaussian noise without sampling and "
+        "against the server. Turn it off to calibrate the noise as version 1 did.",
+        role=Role.OUTPUT,
+        since=2,
+        before=False,
         needs=[_PRIVACY],
     )
     clipping: str = setting(
@@ -64,7 +89,7 @@ class PrivacySettings(Settings):
     )
     clip_quantile: float = setting(
         0.5,
-        "The share of updates that adaptive clipping aims to leave whole.",
+        "The fraction of updates that adaptive clipping aims to leave unclipped.",
         above=0,
         below=1,
         needs=[only_with("clipping", "adaptive")],
@@ -78,9 +103,45 @@ class PrivacySettings(Settings):
     )
     sampling: str = setting(
         "poisson",
-        "poisson draws each client independently. fixed draws exactly --clients_per_round, and "
-        "needs over twice the noise for the same epsilon.",
-        choices=("poisson", "fixed"),
+        "poisson samples each client independently. fixed samples exactly --clients_per_round, "
+        "and needs about twice the noise. cyclic samples --bands groups of clients in turn. "
+        "min_separation limits how often each client takes part: its cohorts need not be secret, "
+        "and it hides a client's data but not its taking part.",
+        choices=tuple(catalog.SAMPLERS),
+    )
+    mechanism: str = setting(
+        "gaussian",
+        "gaussian adds independent noise in each round. banded and blt add correlated noise, which "
+        "partly cancels over the rounds. banded needs --sampling=cyclic or min_separation, and blt "
+        "needs min_separation.",
+        choices=tuple(catalog.MECHANISMS),
+        since=2,
+        needs=[_PRIVACY],
+    )
+    bands: int | None = setting(
+        None,
+        "The bands of --mechanism=banded, and the groups of --sampling=cyclic. Each band keeps a "
+        "copy of the model. By default, the number up to 64 with the least expected error.",
+        at_least=1,
+        at_most=2048,
+        since=2,
+        needs=[_BANDS],
+    )
+    min_separation: int | None = setting(
+        None,
+        "A client's participations are at least this many rounds apart; 1 allows consecutive "
+        "rounds. By default, the population over --clients_per_round, rounded down.",
+        at_least=1,
+        since=2,
+        needs=[_MIN_SEPARATION],
+    )
+    max_participations: int | None = setting(
+        None,
+        "The most rounds in which one client takes part. By default, the fewest that fill every "
+        "cohort.",
+        at_least=1,
+        since=2,
+        needs=[_MIN_SEPARATION],
     )
     noise_at: str = setting(
         "server",
@@ -100,7 +161,7 @@ class PrivacySettings(Settings):
     secure_aggregation: bool = setting(False, "Mask the updates, so the server sees only a sum.")
     max_dropout_fraction: float | None = setting(
         None,
-        "Secure aggregation abandons a round when more than this share of the clients who "
+        "Secure aggregation abandons a round when more than this fraction of the clients who "
         "started drop out or are late. By default, the least that makes this very unlikely.",
         at_least=0,
         below=1,
@@ -108,20 +169,49 @@ class PrivacySettings(Settings):
     )
     max_colluding_fraction: float = setting(
         0.05,
-        "The share of a round's clients who may tell the server all they know, without "
+        "The fraction of a round's clients who may tell the server all they know, without "
         "breaking secure aggregation.",
         at_least=0,
         at_most=0.8,
         needs=[only_with("secure_aggregation")],
     )
+    deployment_population: int | None = setting(
+        None,
+        "The population of a larger deployment. The run reports, as projected_epsilon, the epsilon "
+        "that the deployment would have with the same noise on its mean update.",
+        at_least=1,
+        tunable=False,
+        since=2,
+        needs=[_PRIVACY],
+    )
+    deployment_cohort: int | None = setting(
+        None,
+        "How many clients that deployment samples in a round.",
+        at_least=1,
+        tunable=False,
+        since=2,
+        needs=[_PRIVACY],
+    )
+    deployment_epsilon: float | None = setting(
+        None,
+        "In place of --epsilon: add the noise that the deployment would have on its mean update at "
+        "this budget. The run's own epsilon is then much larger, and is reported as it is.",
+        above=0,
+        tunable=False,
+        since=2,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.epsilon is not None and self.noise_multiplier is not None:
-            raise UserError(
-                f"--epsilon={self.epsilon:g} and --noise_multiplier={self.noise_multiplier:g} "
-                "each decide the noise. Give only one."
-            )
+        self._check_noise()
+        self._check_deployment()
+        self._check_aggregation()
+
+    def _check_noise(self) -> None:
+        names = "epsilon", "noise_multiplier", "deployment_epsilon"
+        given = [f"--{n}={getattr(self, n):g}" for n in names if getattr(self, n) is not None]
+        if len(given) > 1:
+            raise UserError(f"{' and '.join(given)} each decide the noise. Give only one.")
         if self.noise_multiplier and self.noise_multiplier < NOISE_RANGE[0]:
             raise UserError(
                 f"--noise_multiplier={self.noise_multiplier:g} must be 0, for no privacy, or at "
@@ -132,6 +222,27 @@ class PrivacySettings(Settings):
                 "--clipping=none leaves a client's influence unbounded, so no noise can hide it. "
                 "Use --clipping=adaptive or fixed, or turn privacy off with --noise_multiplier=0."
             )
+        if self.is_private and self.mechanism != "gaussian" and self.noise_at != "server":
+            raise UserError(
+                f"--mechanism={self.mechanism} needs --noise_at=server: only the server is in "
+                "every round, so only it can correlate their noise."
+            )
+        if self.is_private:
+            catalog.check_pair(self.sampling, self.mechanism)
+
+    def _check_deployment(self) -> None:
+        population, cohort = self.deployment_population, self.deployment_cohort
+        if population is None or cohort is None:
+            if any(getattr(self, name) is not None for name in NO_DEPLOYMENT):
+                raise UserError(
+                    "A deployment needs both --deployment_population and --deployment_cohort."
+                )
+        elif cohort > population:
+            raise UserError(
+                f"--deployment_cohort={cohort} is more than --deployment_population={population}."
+            )
+
+    def _check_aggregation(self) -> None:
         if self.compression_bits == 1:
             raise UserError(
                 "--compression_bits=1 cannot hold -1, 0 and +1. Use 2 to 24, or 0 for none."
@@ -159,37 +270,45 @@ class PrivacySettings(Settings):
 
     @property
     def budget(self) -> float | None:
-        """The epsilon to calibrate for, or None when the noise was given instead."""
-        if self.epsilon is None and self.noise_multiplier is None:
+        """The epsilon to calibrate for, or None when the noise is decided otherwise."""
+        if self.epsilon is None and self.noise_multiplier is None and not self.deployment_epsilon:
             return DEFAULT_EPSILON
         return self.epsilon
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PlanSizes(Settings):
-    """The run (each chance is a mean over the population, and must hold in every round):"""
+    """The run (each probability is a mean over the population, and must hold in every round):"""
 
     # These three have no default: None is refused.
     population: int = setting(None, "How many clients there are.", at_least=1)
     clients_per_round: int = setting(
-        None, "How many clients are asked in a round, on average.", at_least=1
+        None, "How many clients are sampled in a round, on average.", at_least=1
     )
     rounds: int = setting(None, "How many rounds are planned.", at_least=1)
     quorum: int | None = setting(None, "A round closes at this many reports.", at_least=1)
     report_chance: float = setting(
         1.0,
-        "A lower bound on the chance that a client who is asked reports, the quorum aside.",
+        "A lower bound on the probability that a sampled client reports, the quorum aside.",
         at_least=0,
         at_most=1,
     )
     dropout_chance: float = setting(
         0.0,
-        "An upper bound on the chance that it starts, and then fails or misses the deadline.",
+        "An upper bound on the probability that it starts, and then fails or misses the deadline.",
         at_least=0,
         at_most=1,
     )
     start_chance: float = setting(
-        1.0, "An upper bound on the chance that it starts.", at_least=0, at_most=1
+        1.0, "An upper bound on the probability that it starts.", at_least=0, at_most=1
+    )
+    server_momentum: float = setting(
+        0.8,
+        "The momentum of the server's optimizer, for which correlated noise is optimised. It does "
+        "not affect whether the guarantee holds.",
+        at_least=0,
+        below=1,
+        since=2,
     )
 
     def __post_init__(self) -> None:
@@ -197,7 +316,7 @@ class PlanSizes(Settings):
         if self.clients_per_round > self.population:
             raise UserError(
                 f"--clients_per_round={self.clients_per_round} is more than the population of "
-                f"{self.population}. Ask at most that many."
+                f"{self.population}. Sample at most that many."
             )
         if self.start_chance < self.report_chance - 1e-9:
             raise UserError(
@@ -206,6 +325,50 @@ class PlanSizes(Settings):
             )
 
     @property
+    def sampling_rate(self) -> float:
+        """The fraction of the population that a round samples, on average."""
+        return self.clients_per_round / self.population
+
+    @property
     def everyone_reports(self) -> bool:
-        """Whether no client who is asked is ever unavailable, fails or misses a deadline."""
+        """Whether no sampled client is ever unavailable, fails or misses a deadline."""
         return self.report_chance == 1 and not self.dropout_chance
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PlanSettings(PrivacySettings, PlanSizes):
+    """Every keyword of a `PrivacyPlan`. Those declared here are not flags.
+
+    Attributes:
+      strategy: The numbers that define correlated noise, as the mechanism's class describes them.
+        By default they are optimised. A resumed run gives those that it began with.
+      preprocessing_noise_multiplier: Charges one Gaussian release over all clients before round 1.
+        It is the noise's standard deviation over the norm bound on one client's contribution.
+      preprocessing_delta: The part of `delta` that preprocessing spends: a bound on the probability
+        that it releases anything else, such as a category that only one client has.
+      defaults_used: The sampler's limits that the plan chose itself, with their values.
+    """
+
+    strategy: tuple[float, ...] | None = None
+    preprocessing_noise_multiplier: float | None = None
+    preprocessing_delta: float = 0.0
+    defaults_used: tuple[tuple[str, int], ...] = dataclasses.field(default=(), repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.strategy is not None:
+            object.__setattr__(self, "strategy", tuple(map(float, self.strategy)))
+        noise, delta = self.preprocessing_noise_multiplier, self.preprocessing_delta
+        if noise is not None and not 0 < noise < math.inf:
+            raise UserError(f"preprocessing_noise_multiplier={noise} must be finite and above 0.")
+        if not 0 <= delta < self.delta:
+            raise UserError(f"preprocessing_delta={delta} must be at least 0 and below delta.")
+        if (noise or delta) and self.noise_at != "server":
+            raise UserError(
+                f"Private preprocessing trusts the server, and --noise_at={self.noise_at} does "
+                "not. Give public constants for the preprocessing, or use --noise_at=server."
+            )
+
+    def _chose(self, name: str) -> bool:
+        """Whether this setting has the value that the plan chose for it."""
+        return (name, getattr(self, name)) in self.defaults_used

@@ -22,8 +22,9 @@ _DEFAULT_ROUNDS = 100
 DEFAULT_COHORT = 150
 # Giving the first of a pair sets aside what a preset or a flag file chose for the others.
 _DISPLACES = {
-    "epsilon": ("noise_multiplier",),
-    "noise_multiplier": ("epsilon",),
+    "epsilon": ("noise_multiplier", "deployment_epsilon"),
+    "noise_multiplier": ("epsilon", "deployment_epsilon"),
+    "deployment_epsilon": ("epsilon", "noise_multiplier"),
     "rounds": ("megabytes",),
     "megabytes": ("rounds",),
 }
@@ -179,6 +180,7 @@ class Config:
     def without_private_aggregator(self) -> "Config":
         """Returns the settings of a run that neither clips nor adds noise."""
         off: dict[str, Any] = AGGREGATOR_FLAGS | {"epsilon": None, "noise_multiplier": 0.0}
+        off["deployment_epsilon"] = None
         privacy = dataclasses.replace(self.privacy, **off)
         runtime = dataclasses.replace(self.runtime, skip_masks=False)
         return dataclasses.replace(self, privacy=privacy, runtime=runtime)

@@ -41,6 +41,7 @@ class Record:
         began, which keeps its cohorts and gets new noise. It is None until then.
       fingerprints: Hashes of the data, model, algorithm and devices, by the flag that names each.
       rounds_calibrated, budget: What `noise_multiplier` was first chosen for.
+      design: The plan's other keywords that were chosen with it, such as the strategy.
       earlier_plans: The runs on these clients that made the initial model.
     """
 
@@ -54,6 +55,7 @@ class Record:
     budget: float | None
     earlier_plans: list[dict[str, Any]]
     noise_scope: str | None = None
+    design: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 def new_folder(parent: Path) -> Path:

@@ -14,8 +14,9 @@ from tff_adaptive.files import write_text
 from tff_adaptive.learning.settings import short_name
 from tff_adaptive.models import fingerprint, storage
 from tff_adaptive.participation.fairness import fairness_markdown, fairness_table
-from tff_adaptive.privacy.plan import OLD_NOISE_ROUNDS
+from tff_adaptive.privacy.lineage import OLD_NOISE_ROUNDS
 from tff_adaptive.privacy.report import privacy_report
+from tff_adaptive.privacy.summary import as_charged
 from tff_adaptive.runs import folder, logs
 from tff_adaptive.runs.checkpoints import Progress
 from tff_adaptive.runs.setup import Setup
@@ -31,7 +32,8 @@ def write_beginning(path: Path, setup: Setup) -> None:
     flags = record.flags
     if (plan.rounds, setup.config.privacy.budget) != (record.rounds_calibrated, record.budget):
         # Calibrating again would give other noise than this run has.
-        flags = flags | {"epsilon": None, "noise_multiplier": plan.noise_multiplier}
+        flags = flags | {"epsilon": None, "deployment_epsilon": None, "bands": plan.bands}
+        flags |= {"noise_multiplier": plan.noise_multiplier}
         flags |= {"rounds": plan.rounds, "megabytes": None}
     elif record.budget is not None:
         flags = flags | {"epsilon": record.budget, "rounds": flags["rounds"] and plan.rounds}
@@ -96,6 +98,7 @@ def write_summary(
         "algorithm": short_name(setup.config.client.algorithm),
         "sampling": plan.sampling,
         "noise_multiplier": plan.noise_multiplier,
+        **as_charged(plan, progress.round),
         "population": plan.population,
         "clients_per_round": plan.clients_per_round,
         "rounds": progress.round,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from tff_adaptive.aggregation.encoding import upload_bytes_per_client
@@ -9,13 +10,15 @@ from tff_adaptive.datasets.population import Population
 from tff_adaptive.errors import UserError
 from tff_adaptive.participation.fleet import Fleet, Work
 from tff_adaptive.privacy.plan import PrivacyPlan
+from tff_adaptive.privacy.settings import NO_DEPLOYMENT
 from tff_adaptive.runs import resuming
 from tff_adaptive.runs.config import DEFAULT_COHORT, Config
 from tff_adaptive.runs.folder import Record
 from tff_adaptive.secagg.session import Bounds, protocol_bytes
 
-# For simulated time, when --batch_size=0 leaves no public figure.
+# For simulated time, when --batch_size=0 leaves no public value.
 _NOMINAL_BATCH = 20
+_DESIGN = ("bands", "strategy", "preprocessing_noise_multiplier", "preprocessing_delta")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,10 +50,24 @@ def mask_bounds(plan: PrivacyPlan) -> Bounds:
     return Bounds(plan.max_dropout_fraction, plan.max_colluding_fraction)
 
 
+def design_of(plan: PrivacyPlan) -> dict[str, Any]:
+    """Returns the keywords that, with the noise multiplier, a resumed run must keep."""
+    return {name: getattr(plan, name) for name in _DESIGN if getattr(plan, name)}
+
+
 def make_schedule(
-    config: Config, population: Population, trainable: int, model_bytes: int, record: Record | None
+    config: Config,
+    population: Population,
+    trainable: int,
+    model_bytes: int,
+    record: Record | None,
+    preprocessing: Mapping[str, Any] | None = None,
 ) -> Schedule:
-    """Plans a run of a model with `trainable` weights. A resumed run keeps its noise."""
+    """Plans a run of a model with `trainable` weights. A resumed run keeps its noise.
+
+    Args:
+      preprocessing: The plan's keywords that charge for private preprocessing.
+    """
     size, quorum = len(population.train), config.participation.quorum
     cohort = config.run.clients_per_round or min(DEFAULT_COHORT, size)
     sizes: dict[str, Any] = {"population": size, "clients_per_round": cohort, "quorum": quorum}
@@ -59,7 +76,7 @@ def make_schedule(
         # Messages' sizes depend on neither the noise nor the rounds, which depend on them.
         noise = 100.0 if config.privacy.is_private else 0.0
         return PrivacyPlan.from_settings(
-            config.privacy, rounds=1, noise_multiplier=noise, **sizes, **more
+            config.privacy, rounds=1, noise_multiplier=noise, **NO_DEPLOYMENT, **sizes, **more
         )
 
     update_bytes = upload_bytes_per_client(draft(), trainable)
@@ -76,8 +93,10 @@ def make_schedule(
     if record is not None:
         resuming.check_rounds(record, rounds, config)
     noise, first = (record.noise_multiplier, record.rounds_calibrated) if record else (None, rounds)
+    design = record.design if record else preprocessing or {}
+    sizes["server_momentum"] = config.server.server_momentum
     plan = PrivacyPlan.from_settings(
-        config.privacy, rounds=first, noise_multiplier=noise, **sizes, **chances
+        config.privacy, rounds=first, noise_multiplier=noise, **sizes, **chances, **design
     )
     if rounds > first:
         budget = config.privacy.budget
@@ -87,12 +106,12 @@ def make_schedule(
 
 
 def _coarse_chances(fleet: Fleet) -> dict[str, float]:
-    """Rounds the fleet's mean chances, each the way that keeps it a bound.
+    """Rounds the fleet's mean probabilities, each the way that keeps it a bound.
 
     They are published with the model, and set the divisor. Devices follow from clients' names, so
     an exact mean would tell whoever knows the other names which client is the last.
     """
-    slack = 1 + 1e-12  # A mean of equal chances is that chance, but for its last bits.
+    slack = 1 + 1e-12  # A mean of equal numbers is that number, but for its last bits.
     scale = 10 ** (1 - math.floor(math.log10(max(fleet.report_chance, 1e-9))))
     return {
         "report_chance": math.floor(scale * fleet.report_chance * slack) / scale,

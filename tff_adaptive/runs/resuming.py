@@ -23,6 +23,8 @@ def resumed_config(record: Record, given: Mapping[str, Any]) -> Config:
     asked.pop("preset", None)
     if asked.get("noise_multiplier") == record.noise_multiplier:
         del asked["noise_multiplier"]  # As an extended run's flags.txt has it.
+    if "bands" in record.design and asked.get("bands") == record.design["bands"]:
+        del asked["bands"]
     if "runtime" in asked:
         asked.setdefault("ray_address", None)
     before = Config.from_flags(record.flags)

@@ -20,6 +20,7 @@ from tff_adaptive.learning.steppers import build_stepper
 from tff_adaptive.models.fingerprint import weights_sha256
 from tff_adaptive.privacy.plan import PrivacyPlan
 from tff_adaptive.runs.config import for_hashing
+from tff_adaptive.runs.planning import design_of
 from tff_adaptive.settings import Role
 
 
@@ -30,9 +31,9 @@ def scope(
     model: tf.keras.Model,
     graphs: Sequence[Any],
 ) -> str:
-    """Hashes the settings, the noise, the files' contents, the first weights and the round."""
+    """Hashes the settings, the noise and strategy, the files, the first weights and the round."""
     shaping = for_hashing(flags, Role.FILE, Role.LENGTH, Role.BUDGET, Role.OUTPUT)
-    shaping["noise_multiplier"] = plan.noise_multiplier
+    shaping |= {"noise_multiplier": plan.noise_multiplier, **design_of(plan)}
     round_hashes = list(map(graph_hash.graph_sha256, graphs))
     # A round that cannot repeat would put a seed's noise on other updates each time.
     salt = "" if is_repeatable(graphs) else secrets.token_hex(16)

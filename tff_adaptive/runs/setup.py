@@ -21,12 +21,12 @@ from tff_adaptive.learning.feeds import ArrayFeed
 from tff_adaptive.learning.settings import BUILT_IN
 from tff_adaptive.learning.traced import Trace
 from tff_adaptive.models import fingerprint, loading
-from tff_adaptive.privacy.plan import REGROUPED
+from tff_adaptive.privacy.lineage import REGROUPED
 from tff_adaptive.runs import lineage, resuming, scopes
 from tff_adaptive.runs.config import Config
 from tff_adaptive.runs.features import FrozenFeatures
 from tff_adaptive.runs.folder import Record
-from tff_adaptive.runs.planning import Schedule, make_schedule
+from tff_adaptive.runs.planning import Schedule, design_of, make_schedule
 from tff_adaptive.runs.starting_model import StartingModel, starting_model
 from tff_adaptive.tasks import objectives
 from tff_adaptive.tasks.task import Task
@@ -145,6 +145,7 @@ def set_up(config: Config, population: Population, code: Code, record: Record | 
             noise_scope=scope,
             fingerprints=fingerprints,
             noise_multiplier=plan.noise_multiplier,
+            design=design_of(plan),
             rounds_calibrated=record.rounds_calibrated if record else plan.rounds,
             budget=record.budget if record else config.privacy.budget,
             earlier_plans=start.lineage.plans_on(division) or _plans_of(record),

@@ -13,13 +13,14 @@ import tensorflow_federated as tff
 from tff_adaptive.aggregation.private import with_keys
 from tff_adaptive.datasets.population import Clients
 from tff_adaptive.errors import UserError
-from tff_adaptive.keys import derive_key, generator
+from tff_adaptive.keys import derive_key
 from tff_adaptive.learning.averaging import averaged
 from tff_adaptive.participation.fleet import Outcome
 from tff_adaptive.runs.checkpoints import Progress
 from tff_adaptive.runs.features import FrozenFeatures
 from tff_adaptive.runs.planning import mask_bounds
 from tff_adaptive.runs.round_metrics import RoundMetrics
+from tff_adaptive.runs.selection import Selection
 from tff_adaptive.runs.setup import Setup
 from tff_adaptive.runtime.choice import running_on
 from tff_adaptive.runtime.cohort import Cohort
@@ -63,14 +64,27 @@ class Round(NamedTuple):
     seconds: float
 
 
+def selection_of(setup: Setup) -> Callable[[int], Outcome]:
+    """Returns the function from a round's number to its clients, and what becomes of them."""
+    schedule = setup.schedule
+    return Selection(schedule.plan, schedule.fleet, setup.secret, setup.record.scope).outcome
+
+
 class Trainer:
     """Runs rounds. Each follows from the state, its number and the keys, so it can be replayed.
 
     Args:
       inputs: Loads a client's input, for a setup whose feed was changed.
+      select: Gives a round's clients from its number, in place of `selection_of(setup)`.
     """
 
-    def __init__(self, setup: Setup, inputs: Callable[[ClientKeys], Any] | None = None) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        inputs: Callable[[ClientKeys], Any] | None = None,
+        select: Callable[[int], Outcome] | None = None,
+    ) -> None:
+        self._select = select or selection_of(setup)
         self._setup, self.process = setup, setup.process
         self._inputs = inputs or ClientInputs(setup.population.train, setup.features)
 
@@ -108,11 +122,9 @@ class Trainer:
     def round(self, state: Any, number: int) -> Round:
         """Runs round `number`, counted from 1."""
         began = time.perf_counter()
-        plan, fleet = self._setup.schedule.plan, self._setup.schedule.fleet
-        sampled = plan.sample(self._key("sampling", number))
-        outcome = fleet.play(number - 1, sampled, generator(self._key("devices", number)))
-        reported, dropped = len(outcome.reported), len(outcome.dropped)
-        keys = [self._client_keys(number, int(each), len(sampled)) for each in outcome.reported]
+        plan, outcome = self._setup.schedule.plan, self._select(number)
+        sampled, reported, dropped = map(len, (outcome.asked, outcome.reported, outcome.dropped))
+        keys = [self._client_keys(number, int(each), sampled) for each in outcome.reported]
         if self._setup.has_private_aggregator:
             server_keys = self._noise_key("noise", number), self._key("public", number)
             state = state._replace(aggregator=with_keys(state.aggregator, *server_keys))

@@ -39,7 +39,7 @@ def check(
 ) -> list[str]:
     """Returns a warning for each typed flag without effect. `more` adds the caller's reasons."""
     if ready.own_algorithm.aggregator is not None:
-        for name in ("epsilon", "noise_multiplier"):
+        for name in ("epsilon", "noise_multiplier", "deployment_epsilon"):
             if typed.get(name):
                 raise UserError(
                     f"--{name}={typed[name]} cannot be promised: the algorithm has its own "

@@ -1,4 +1,4 @@
-"""What a client sends for its clipped update, and how the server turns the sums into noised ones.
+"""What a client sends for its clipped update, and how the server decodes the sum.
 
 Everything here is plain TensorFlow. `private.py` puts it between TFF's intrinsics.
 """
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tff_adaptive.aggregation import compression, encoding, secure_sum, vectors
+from tff_adaptive.aggregation import compression, encoding, gaussian_noise, secure_sum, vectors
 from tff_adaptive.privacy import queries
 from tff_adaptive.privacy.graph_keys import split_key
 from tff_adaptive.privacy.plan import PrivacyPlan
@@ -33,10 +33,11 @@ class Message(NamedTuple):
     masked: tuple[tf.Tensor, ...]
 
 
-class Noised(NamedTuple):
-    """The sum of the updates, the sum of the clipped bits, and the deviation of the first's noise.
+class Decoded(NamedTuple):
+    """The sum of the updates, in the model's coordinates, and the sum of the clipped bits.
 
-    With noise at the clients, the deviation is that of each client's noise.
+    `stddev` is the standard deviation of the updates' noise, whoever adds it. With noise at the
+    clients, it is that of each client's noise.
     """
 
     total: tf.Tensor
@@ -44,7 +45,7 @@ class Noised(NamedTuple):
     stddev: tf.Tensor
 
 
-class Mechanism(abc.ABC):
+class Codec(abc.ABC):
     """Attribute `moduli` has the bits of the modulus for each tensor of `Message.masked`."""
 
     moduli: tuple[int, ...] = ()
@@ -55,16 +56,16 @@ class Mechanism(abc.ABC):
 
     @abc.abstractmethod
     def encode(
-        self, public: Round, update: tf.Tensor, bit: tf.Tensor, key: tf.Tensor, asked: tf.Tensor
+        self, public: Round, update: tf.Tensor, bit: tf.Tensor, key: tf.Tensor, sampled: tf.Tensor
     ) -> tuple[Message, Any]:
         """Returns the message for a clipped update and its bit, and what entropy coding saves."""
 
     @abc.abstractmethod
-    def decode(self, public: Round, sums: Message, key: tf.Tensor) -> Noised:
-        """Adds whatever noise the server owes."""
+    def decode(self, public: Round, sums: Message, key: tf.Tensor) -> Decoded:
+        """Decodes the sums. With distributed noise, it also adds the missing shares."""
 
 
-def mechanism_for(plan: PrivacyPlan, size: int) -> Mechanism:
+def codec_for(plan: PrivacyPlan, size: int) -> Codec:
     if encoding.is_distributed(plan):
         return _SkellamShares(plan, size)
     if not encoding.value_bits(plan):
@@ -74,36 +75,34 @@ def mechanism_for(plan: PrivacyPlan, size: int) -> Mechanism:
     return _FixedPoint(plan, size) if plan.secure_aggregation else _OwnScale(plan, size)
 
 
-class _Gaussian(Mechanism):
-    """Gaussian noise, added by the server to the sums or by each client to its own values."""
+class _Clipped(Codec):
+    """A codec for Gaussian noise, which each client adds here or the server adds after decoding."""
 
-    def _noised(self, update: tf.Tensor, bit: Any, norm: Any, key: tf.Tensor, at: str) -> Noised:
-        plan = self._plan
-        stddev = tf.cast(norm * plan.update_noise_multiplier, tf.float32)
-        if not plan.is_private or plan.noise_at != at:
-            return Noised(update, bit, stddev)
-        update_key, count_key = split_key(key, 2)
-        update = queries.noised(queries.KeyedGaussianSumQuery(norm, stddev, update_key), update)
-        if self._adaptive:
-            bit = queries.noised(
-                queries.KeyedGaussianSumQuery(0.5, plan.count_noise, count_key), bit
-            )
-        return Noised(update, bit, stddev)
+    def _stddev(self, norm_bound: tf.Tensor) -> tf.Tensor:
+        return norm_bound * self._plan.update_noise_multiplier
+
+    def _with_client_noise(
+        self, public: Round, update: tf.Tensor, bit: tf.Tensor, key: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        if not encoding.is_local(self._plan):
+            return update, bit
+        stddev = self._stddev(public.clip_norm)
+        return gaussian_noise.add_noise(self._plan, update, bit, stddev, key)[:2]
 
 
-class _Floats(_Gaussian):
+class _Floats(_Clipped):
     def encode(
-        self, public: Round, update: tf.Tensor, bit: tf.Tensor, key: tf.Tensor, asked: tf.Tensor
+        self, public: Round, update: tf.Tensor, bit: tf.Tensor, key: tf.Tensor, sampled: tf.Tensor
     ) -> tuple[Message, Any]:
-        update, bit, _ = self._noised(update, bit, public.clip_norm, key, "client")
+        update, bit = self._with_client_noise(public, update, bit, key)
         return Message((update, bit) if self._adaptive else (update,), ()), 0
 
-    def decode(self, public: Round, sums: Message, key: tf.Tensor) -> Noised:
+    def decode(self, public: Round, sums: Message, key: tf.Tensor) -> Decoded:
         count = sums.plain[1] if self._adaptive else tf.zeros([])
-        return self._noised(sums.plain[0], count, public.clip_norm, key, "server")
+        return Decoded(sums.plain[0], count, self._stddev(public.clip_norm))
 
 
-class _SharedGrid(_Gaussian):
+class _SharedGrid(_Clipped):
     """Rotated updates rounded to one grid, which gives the same sum with masks as without."""
 
     def __init__(self, plan: PrivacyPlan, size: int) -> None:
@@ -116,10 +115,10 @@ class _SharedGrid(_Gaussian):
             self.moduli = (self._width, encoding.COUNT_MODULUS_BITS)[: 1 + self._masks_bit]
 
     def encode(
-        self, public: Round, update: tf.Tensor, bit: tf.Tensor, key: tf.Tensor, asked: tf.Tensor
+        self, public: Round, update: tf.Tensor, bit: tf.Tensor, key: tf.Tensor, sampled: tf.Tensor
     ) -> tuple[Message, Any]:
         noise_key, rounding_key = split_key(key, 2)
-        update, bit, _ = self._noised(update, bit, public.clip_norm, noise_key, "client")
+        update, bit = self._with_client_noise(public, update, bit, noise_key)
         steps = vectors.rotate(update, public.rotation_key) / self._step(public)
         integers = compression.round_to_grid(steps, self._grid, rounding_key)
         plain_bit = (bit,) if self._adaptive and not self._masks_bit else ()
@@ -130,23 +129,22 @@ class _SharedGrid(_Gaussian):
         masked = tuple(map(secure_sum.to_residues, (integers, 2 * bit), self.moduli))
         return Message(plain_bit, masked), 0
 
-    def decode(self, public: Round, sums: Message, key: tf.Tensor) -> Noised:
+    def decode(self, public: Round, sums: Message, key: tf.Tensor) -> Decoded:
         integers, *bits = *map(secure_sum.to_signed, sums.masked, self.moduli), *sums.plain
         count = tf.cast(bits[0], tf.float32) if bits else tf.zeros([])
         count = count / 2 if self._masks_bit else count
         step = self._step(public)
         norm = public.clip_norm if encoding.is_local(self._plan) else self._grid.norm_bound * step
         rotated = tf.cast(integers, tf.float64) * tf.cast(step, tf.float64)
-        noised = self._noised(rotated, count, norm, key, "server")
-        rotated = tf.cast(noised.total, tf.float32)
-        return noised._replace(total=vectors.unrotate(rotated, public.rotation_key, self._size))
+        total = vectors.unrotate(rotated, public.rotation_key, self._size)
+        return Decoded(total, count, self._stddev(norm))
 
     def _step(self, public: Round) -> tf.Tensor:
         return public.clip_norm / self._grid.clip_steps
 
 
-class _SkellamShares(Mechanism):
-    """Each of the clients asked adds an equal share of the noise, and the server adds the rest."""
+class _SkellamShares(Codec):
+    """Each sampled client adds an equal share of the noise, and the server adds the rest."""
 
     def __init__(self, plan: PrivacyPlan, size: int) -> None:
         super().__init__(plan, size)
@@ -155,17 +153,17 @@ class _SkellamShares(Mechanism):
         self.moduli = widths[: 1 + self._adaptive]
 
     def encode(
-        self, public: Round, update: tf.Tensor, bit: tf.Tensor, key: tf.Tensor, asked: tf.Tensor
+        self, public: Round, update: tf.Tensor, bit: tf.Tensor, key: tf.Tensor, sampled: tf.Tensor
     ) -> tuple[Message, Any]:
         noise_key, rounding_key = split_key(key, 2)
         steps = vectors.rotate(update, public.rotation_key) / self._step(public)
         integers = compression.round_to_grid(steps, self._grid, rounding_key)
         values = [integers, 2 * bit * self._grid.count_steps][: len(self.moduli)]
-        share = 1 / tf.cast(tf.maximum(asked, 1), tf.float64)
+        share = 1 / tf.cast(tf.maximum(sampled, 1), tf.float64)
         noised = self._noised(values, share, noise_key)
         return Message((share,), tuple(map(secure_sum.to_residues, noised, self.moduli))), 0
 
-    def decode(self, public: Round, sums: Message, key: tf.Tensor) -> Noised:
+    def decode(self, public: Round, sums: Message, key: tf.Tensor) -> Decoded:
         # Wrapping comes after the last share, so the result depends on the fully noised sum alone.
         noised = self._noised(sums.masked, tf.maximum(1 - sums.plain[0], 0), key)
         signed = map(secure_sum.to_signed, noised, self.moduli)
@@ -173,7 +171,7 @@ class _SkellamShares(Mechanism):
         count = bits[0] / (2 * self._grid.count_steps) if bits else tf.zeros([])
         step = self._step(public)
         total = vectors.unrotate(total * step, public.rotation_key, self._size)
-        return Noised(total, count, self._grid.noise_stddev * step)
+        return Decoded(total, count, self._grid.noise_stddev * step)
 
     def _noised(self, values: Any, share: tf.Tensor, key: tf.Tensor) -> list[tf.Tensor]:
         stddev = self._grid.noise_stddev
@@ -185,11 +183,11 @@ class _SkellamShares(Mechanism):
         return public.clip_norm / self._grid.clip_steps
 
 
-class _OwnScale(Mechanism):
+class _OwnScale(Codec):
     """Compression without clipping: each client sends the step of its own grid."""
 
     def encode(
-        self, public: Round, update: tf.Tensor, bit: tf.Tensor, key: tf.Tensor, asked: tf.Tensor
+        self, public: Round, update: tf.Tensor, bit: tf.Tensor, key: tf.Tensor, sampled: tf.Tensor
     ) -> tuple[Message, Any]:
         bits = self._plan.compression_bits
         rotated = vectors.rotate(update, public.rotation_key)
@@ -197,12 +195,12 @@ class _OwnScale(Mechanism):
         saved = compression.entropy_coding_saves(integers, bits)
         return Message((tf.cast(integers, tf.float32) * step,), ()), saved
 
-    def decode(self, public: Round, sums: Message, key: tf.Tensor) -> Noised:
+    def decode(self, public: Round, sums: Message, key: tf.Tensor) -> Decoded:
         total = vectors.unrotate(sums.plain[0], public.rotation_key, self._size)
-        return Noised(total, tf.zeros([]), tf.zeros([]))
+        return Decoded(total, tf.zeros([]), tf.zeros([]))
 
 
-class _FixedPoint(Mechanism):
+class _FixedPoint(Codec):
     """A secure sum without clipping: wide fixed-point numbers."""
 
     _FORMAT = encoding.FIXED_POINT_BOUND, encoding.FIXED_POINT_BITS
@@ -212,12 +210,12 @@ class _FixedPoint(Mechanism):
         self.moduli = (encoding.modulus_bits(plan),)
 
     def encode(
-        self, public: Round, update: tf.Tensor, bit: tf.Tensor, key: tf.Tensor, asked: tf.Tensor
+        self, public: Round, update: tf.Tensor, bit: tf.Tensor, key: tf.Tensor, sampled: tf.Tensor
     ) -> tuple[Message, Any]:
         integers = secure_sum.to_fixed_point(update, *self._FORMAT, key)
         return Message((), (secure_sum.to_residues(integers, self.moduli[0]),)), 0
 
-    def decode(self, public: Round, sums: Message, key: tf.Tensor) -> Noised:
+    def decode(self, public: Round, sums: Message, key: tf.Tensor) -> Decoded:
         integers = secure_sum.to_signed(sums.masked[0], self.moduli[0])
         total = secure_sum.from_fixed_point(integers, *self._FORMAT)
-        return Noised(total, tf.zeros([]), tf.zeros([]))
+        return Decoded(total, tf.zeros([]), tf.zeros([]))

@@ -1,0 +1,61 @@
+"""Chooses the bands and the strategy of correlated noise, by their expected error."""
+
+import dataclasses
+import functools
+import math
+from typing import TYPE_CHECKING
+
+from tff_adaptive.privacy.mechanisms.base import Mechanism
+from tff_adaptive.privacy.settings import DEFAULT_EPSILON, NO_DEPLOYMENT
+from tff_adaptive.privacy.strategies import Objective
+
+if TYPE_CHECKING:
+    from tff_adaptive.privacy.plan import PrivacyPlan
+
+# Each band but the first keeps a float64 copy of the model, so more are used only on request.
+_BANDS_TRIED = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64)
+# Fewer bands are preferred if their error is within this factor of the least.
+_NEARLY_AS_GOOD = 1.005
+# A longer run gets the strategy of a run this long, which bounds the time to optimise it.
+_LONGEST_HORIZON = 100_000
+
+
+def expected_error(plan: "PrivacyPlan") -> float:
+    """The standard deviation of the noise in one weight, as a root mean square over the rounds.
+
+    It is in clip norms, for a server learning rate of 1.
+    """
+    assert plan.divisor is not None
+    objective = Objective(plan.rounds, plan.server_momentum, plan._sampler.pattern(plan.rounds))
+    variance = objective.variance(plan._mechanism.solve(objective.workload))
+    draws = plan.divisor if plan.noise_at == "client" else 1
+    return plan.update_noise_multiplier * math.sqrt(variance * draws) / plan.divisor
+
+
+def best_strategy(plan: "PrivacyPlan", mechanism: type[Mechanism]) -> tuple[float, ...]:
+    rounds = min(plan.rounds, _LONGEST_HORIZON)
+    objective = Objective(rounds, plan.server_momentum, plan._sampler.strategy_pattern(rounds))
+    return _optimized(mechanism, objective, plan.bands)
+
+
+def best_bands(plan: "PrivacyPlan") -> int:
+    """Returns the bands with the least expected error at the plan's budget."""
+    bare = functools.partial(dataclasses.replace, plan, secure_aggregation=False, **NO_DEPLOYMENT)
+    budget = plan.budget
+    if budget is None:  # The noise was given, so compare at what it would spend in one band.
+        spent = bare(bands=1).epsilon_after(plan.rounds) or math.inf
+        budget = spent if math.isfinite(spent) else DEFAULT_EPSILON
+    most = int(min(plan._sampler.most_bands, plan.rounds, _BANDS_TRIED[-1]))
+    errors: dict[int, float] = {}
+    for bands in sorted({min(each, most) for each in _BANDS_TRIED}):
+        errors[bands] = expected_error(bare(bands=bands, epsilon=budget, noise_multiplier=None))
+        if errors[bands] > 1.15 * min(errors.values()):
+            break
+    return min(b for b, error in errors.items() if error <= _NEARLY_AS_GOOD * min(errors.values()))
+
+
+@functools.lru_cache(maxsize=64)
+def _optimized(
+    mechanism: type[Mechanism], objective: Objective, bands: int | None
+) -> tuple[float, ...]:
+    return mechanism.optimize(objective, bands)

@@ -1,0 +1,63 @@
+"""The cost of one Gaussian release over all clients before training, such as columns' means."""
+
+import math
+from typing import TYPE_CHECKING
+
+import dp_accounting
+
+from tff_adaptive.errors import UserError
+from tff_adaptive.privacy import accounting, catalog
+from tff_adaptive.privacy.accounting import Accountant, Charge
+from tff_adaptive.privacy.neighbours import Neighbours
+from tff_adaptive.privacy.settings import PlanSettings, PrivacySettings
+
+if TYPE_CHECKING:
+    from tff_adaptive.privacy.plan import PrivacyPlan
+
+
+def charge(plan: PlanSettings, neighbours: Neighbours) -> Charge:
+    """Every client is in the release, so sampling earns no credit."""
+    if plan.preprocessing_noise_multiplier is None:
+        return Charge(delta=plan.preprocessing_delta)
+    noise = plan.preprocessing_noise_multiplier / neighbours.distance
+    return Charge((dp_accounting.GaussianDpEvent(noise),), delta=plan.preprocessing_delta)
+
+
+def noise_multiplier_for_share(
+    settings: PrivacySettings, share: float, population: int, *, epsilon: float | None = None
+) -> float:
+    """Returns the `preprocessing_noise_multiplier` that takes `share` of the privacy budget.
+
+    Shares are measured in zCDP's rho, which adds up: the whole budget is the rho of the one
+    Gaussian release that would spend all of epsilon.
+
+    Args:
+      epsilon: The budget to take a share of, if `settings` give a noise multiplier and no budget.
+    """
+    budget = settings.deployment_epsilon or settings.budget or epsilon
+    if not budget or not 0 < share < 1:
+        raise ValueError(f"Expected a budget and a share between 0 and 1: {budget}, {share}.")
+    distance = catalog.SAMPLERS[settings.sampling].load().neighbours.distance
+    noise = _noise_for_whole_budget(budget, settings.delta) * distance / math.sqrt(share)
+    if settings.deployment_epsilon and settings.deployment_population:
+        noise *= population / settings.deployment_population
+    return float(f"{noise:.4g}")
+
+
+def share_taken(plan: "PrivacyPlan", rounds: int) -> float | None:
+    """Returns preprocessing's share of what `rounds` spend, as `noise_multiplier_for_share` has."""
+    spent = plan.epsilon_after(rounds)
+    if plan.preprocessing_noise_multiplier is None or not spent or math.isinf(spent):
+        return None
+    noise = plan.preprocessing_noise_multiplier / plan._neighbours.distance
+    return min(1.0, (_noise_for_whole_budget(spent, plan.delta) / noise) ** 2)
+
+
+def _noise_for_whole_budget(epsilon: float, delta: float) -> float:
+    def spent(noise: float) -> float:
+        return Accountant(delta).epsilon(Charge((dp_accounting.GaussianDpEvent(noise),)))
+
+    noise = accounting.calibrate(spent, epsilon)
+    if noise is None:
+        raise UserError(f"No noise reaches --epsilon={epsilon:g} at --delta={delta:g}.")
+    return noise

@@ -1,0 +1,81 @@
+"""The guarantee in a few lines, for the terminal."""
+
+from tff_adaptive.privacy.neighbours import Neighbours
+from tff_adaptive.privacy.plan import PrivacyPlan
+from tff_adaptive.privacy.report.text import format_epsilon
+from tff_adaptive.wording import counted
+
+_WHO_ADDS_NOISE = {
+    "server": "added by the server",
+    "distributed": "added in shares by the clients",
+    "client": "added in full by each client",
+}
+
+
+def opening_lines(plan: PrivacyPlan) -> list[str]:
+    """Returns what a run says before it starts."""
+    if not plan.is_private:
+        return ["Privacy: off. No noise is added, and there is no guarantee.", clipping_line(plan)]
+    rounds, rho = plan.rounds, plan.zcdp_after(plan.rounds)
+    lines = [
+        f"Privacy: epsilon {format_epsilon(plan.epsilon_after(rounds))} at delta {plan.delta:g} "
+        f"after {counted(rounds, 'round')} ({plan.accountant_used.upper()} accountant"
+        f"{'' if rho is None else f'; zCDP rho {rho}'}); noise multiplier "
+        f"{plan.noise_multiplier:.12g}, {_WHO_ADDS_NOISE[plan.noise_at]}.",
+        clipping_line(plan),
+    ]
+    if plan.strategy is not None or plan.bands or plan.min_separation:
+        lines.append(f"Noise: {noise_name(plan)}. Sampling: {plan._sampler.summary(rounds)}.")
+    if plan._neighbours is Neighbours.ZEROED:
+        lines.append("The guarantee hides a client's data, but not whether the client took part.")
+    if plan.noise_at == "distributed":
+        against = format_epsilon(plan.epsilon_against_server(rounds, keyed=True))
+        lines.append(f"Against the server, which sees who takes part: epsilon {against}.")
+    return lines + projection_lines(plan, rounds) + delta_warning(plan)
+
+
+def sampling_line(plan: PrivacyPlan) -> str:
+    return (
+        f"Each round samples {plan.clients_per_round} of {plan.population} clients (--sampling="
+        f"{plan.sampling}, rate {plan.sampling_rate:.4g}). Neighbouring populations differ by "
+        f"{plan._neighbours.value}."
+    )
+
+
+def noise_name(plan: PrivacyPlan) -> str:
+    bands = f", with {counted(plan.bands or 1, 'band')}" if plan._mechanism.has_bands else ""
+    return plan._mechanism.title + bands
+
+
+def clipping_line(plan: PrivacyPlan) -> str:
+    return {
+        "none": "Clipping: off.",
+        "fixed": f"Clipping: on, fixed at norm {plan.clip_norm:g}.",
+        "adaptive": f"Clipping: on, adaptive, from norm {plan.clip_norm:g} towards the "
+        f"{plan.clip_quantile:g} quantile of update norms.",
+    }[plan.clipping]
+
+
+def projection_lines(plan: PrivacyPlan, rounds: int) -> list[str]:
+    deployment = plan._deployment
+    if deployment is None:
+        return []
+    return [
+        f"Projection: a deployment that samples {deployment.clients_per_round} of "
+        f"{deployment.population} clients has the same noise on its mean update at noise "
+        f"multiplier {deployment.noise_multiplier:.4g} ({deployment._sampler.summary(rounds)}). "
+        f"Its projected epsilon is {format_epsilon(deployment.epsilon_after(rounds))}. That is "
+        "not a guarantee for this run's model."
+    ]
+
+
+def delta_warning(plan: PrivacyPlan) -> list[str]:
+    warnings = []
+    sizes = {"1/N": plan.population, "1/N of the deployment": plan.deployment_population}
+    for name, size in sizes.items():
+        if size and plan.delta >= 1 / size:
+            warnings.append(
+                f"Warning: delta {plan.delta:g} is not below {name} = {1 / size:.3g}, so it would "
+                "allow publishing some clients' data outright. Lower --delta."
+            )
+    return warnings[:1]

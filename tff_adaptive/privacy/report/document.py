@@ -1,0 +1,161 @@
+"""A run's privacy.md."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tff_adaptive.privacy import against_server
+from tff_adaptive.privacy.lineage import OLD_NOISE_ROUNDS
+from tff_adaptive.privacy.plan import PrivacyPlan
+from tff_adaptive.privacy.report import history, method, references
+from tff_adaptive.privacy.report.console import clipping_line, delta_warning, projection_lines
+from tff_adaptive.privacy.report.text import escaped, format_epsilon
+from tff_adaptive.wording import counted
+
+_NOT_COVERED = """\
+## What is not covered
+
+- Training loss, update norms, the exact fraction of updates clipped, cohort sizes, byte counts, and
+  any evaluation on clients' data. They have no noise, and exist only because this is a simulation.
+- The checkpoints, which hold the secret from which the cohorts and the noise are derived.
+- The search for hyperparameters, a choice of when to stop that was based on those metrics, and any
+  other run on the same clients that is not named here.
+- Attacks on the pseudorandom generator (Philox), which is not cryptographic, and on floating-point
+  rounding.
+
+## Which files are safe to share
+
+| files | safe to share |
+|---|---|
+| `model.keras`, `privacy.md` | {model_is_safe} |
+| `flags.txt` | yes, if its settings and paths are no secret; it holds no seed |
+| `summary.json`, `metrics.jsonl`, `tensorboard/`, `evaluation/`, `participation.*` | no: they \
+hold metrics without noise, and a hash of the data |
+| `checkpoints/` | never: the secret in them undoes the guarantee |"""
+
+
+def privacy_report(
+    plan: PrivacyPlan,
+    rounds_run: int,
+    *,
+    seeded: bool,
+    simulated_clients: bool,
+    notes: Sequence[str] = (),
+    initial_model: str | None = None,
+    earlier_plans: Sequence[Mapping[str, Any]] = (),
+    from_elsewhere: bool = False,
+    masks_skipped: bool = False,
+    old_noise_rounds: int = 0,
+) -> str:
+    """Returns privacy.md.
+
+    Args:
+      notes: Sentences of plain text, each listed as a condition.
+      earlier_plans: From `PrivacyPlan.describe`, for the runs that made `initial_model`.
+      from_elsewhere: Whether those runs in turn began from a model with no known history.
+      old_noise_rounds: How many of this run's first rounds had version 1's Gaussian noise.
+    """
+    if not plan.is_private:
+        parts = [
+            "**This run has no privacy guarantee.** No noise was added (`--noise_multiplier=0`), "
+            "so the model and every other file of the run may reveal clients' data.",
+            clipping_line(plan),
+            *method.secure_aggregation(plan, masks_skipped),
+            *map(escaped, notes),
+        ]
+        return "\n\n".join(["# Privacy", *parts]) + "\n"
+
+    doubtful = initial_model is not None
+    if earlier_plans:
+        doubtful = from_elsewhere or plan.epsilon_with(earlier_plans, rounds_run)[0] is None
+    safe = "only if the earlier model is" if doubtful else "yes"
+    if plan._deployment:
+        safe += ", at this run's own epsilon and not the projected one"
+    this_run = plan.describe(rounds_run) | {OLD_NOISE_ROUNDS: old_noise_rounds}
+    conditions = [*_conditions(plan, seeded, simulated_clients), *map(escaped, notes)]
+    parts = [
+        "# Privacy",
+        _guarantee(plan, rounds_run),
+        *_against_server(plan, rounds_run),
+        *history.warm_start(plan, rounds_run, initial_model, earlier_plans, from_elsewhere),
+        *history.old_noise(this_run, earlier_plans),
+        *projection_lines(plan, max(rounds_run, 1)),
+        method.table(plan, rounds_run),
+        "## Mechanism",
+        *method.paragraphs(plan, rounds_run),
+        *method.secure_aggregation(plan, masks_skipped),
+        "## Conditions",
+        "\n".join(f"- {condition}" for condition in conditions),
+        _NOT_COVERED.format(model_is_safe=safe),
+        "## References",
+        "\n".join(f"- {reference}" for reference in references.cited(plan)),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _guarantee(plan: PrivacyPlan, rounds: int) -> str:
+    epsilon = format_epsilon(plan.epsilon_after(rounds))
+    text = (
+        f"After {counted(rounds, 'round')}, the training satisfies **differential privacy with "
+        f"epsilon {epsilon} and delta {plan.delta:g}**. The unit of privacy is one client with all "
+        "its examples. Neighbouring populations have the same size, and differ by "
+        f"{plan._neighbours.value}. "
+    )
+    if plan.noise_at == "client":
+        return text + (
+            "The privacy is local: it holds against a server that sees every update and who sent "
+            "it, and so for the model too. It does not hide whether a client took part."
+        )
+    trusted = "to add the noise" if plan.noise_at == "server" else "to add the missing noise shares"
+    if plan._sampler.is_secret:
+        return text + (
+            "It holds against anyone who sees the model after every round, but not the cohorts. "
+            f"The server is trusted {trusted} and to keep the cohorts secret."
+        )
+    return text + (
+        "It holds against anyone who sees the model after every round, even if they know the "
+        "cohorts. **It hides a client's data, but not whether the client took part.** The server "
+        f"is trusted {trusted}."
+    )
+
+
+def _against_server(plan: PrivacyPlan, rounds: int) -> list[str]:
+    if plan.noise_at != "distributed":
+        return []
+    epsilon, charged = against_server.epsilon_and_participations(plan, rounds, keyed=True)
+    text = (
+        "**Against the server**, which follows the protocol and the sampler but sees the cohorts, "
+        f"the guarantee is **epsilon {format_epsilon(epsilon)}** at the same delta. There "
+        "neighbours replace one client's data, so the sensitivity is twice the clip norm. Only the "
+        "noise of the fewest honest survivors allowed is counted "
+        f"({math.floor(100 * plan.honest_noise_share(keyed=True))}% of the variance). A client is "
+        f"charged for {counted(charged, 'round')}, with no amplification by sampling."
+    )
+    if charged < plan._sampler.pattern(rounds).participations:
+        text += " The probability that it is sampled more often is paid from delta."
+    return [text]
+
+
+def _conditions(plan: PrivacyPlan, seeded: bool, simulated_clients: bool) -> list[str]:
+    conditions = [
+        "The population's size, the label set, the input shape, the names and kinds of a table's "
+        "columns, and images' polarity and scale are treated as public. Those that no flag gave "
+        "were read from the data without noise.",
+        *delta_warning(plan),
+    ]
+    if not plan.everyone_reports or plan.quorum is not None:
+        conditions.append(
+            "Devices' availability and speed, and their rounded means over the population, are "
+            "public, and do not depend on clients' data."
+        )
+    if seeded:
+        conditions.append(
+            "The run was given a seed, from which the cohorts and the noise are derived. The "
+            "guarantee holds only while that seed stays secret and cannot be guessed."
+        )
+    if simulated_clients:
+        conditions.append(
+            "The clients are simulated, by splitting a data set. The guarantee is for each of "
+            "those parts, and not for a person whose examples fall in several."
+        )
+    return conditions

@@ -1,0 +1,142 @@
+"""What privacy.md says about how the guarantee comes about."""
+
+import importlib.metadata
+
+from tff_adaptive.privacy import preprocessing, strategies
+from tff_adaptive.privacy.plan import PrivacyPlan
+from tff_adaptive.privacy.report.console import clipping_line, noise_name
+
+_NOISE = {
+    "server": "The server adds Gaussian noise to the sum, even in a round with no client.",
+    "distributed": "Each of the n clients sampled adds 1/n of the variance as Skellam noise, and "
+    "the server adds the shares of those who do not report, so the model does not reveal how many "
+    "did.",
+    "client": "Each client adds Gaussian noise to its own update.",
+}
+
+
+def table(plan: PrivacyPlan, rounds: int) -> str:
+    library = f"dp-accounting {importlib.metadata.version('dp-accounting')}"
+    accountant = f"{plan.accountant_used.upper()}, {library}"
+    if plan.noise_at == "distributed":
+        accountant = (
+            "RDP: the Skellam bound of Agarwal et al., with any credit for sampling from a bound "
+            f"that holds for every mechanism, converted to epsilon by {library}"
+        )
+    bound = "the clip norm" if plan.sensitivity == 1 else "twice the clip norm"
+    rows = {
+        "population": f"{plan.population} clients",
+        "sampler": plan._sampler.summary(max(rounds, 1)),
+        "sampling rate": f"{plan.sampling_rate:.6g} ({plan.clients_per_round} clients sampled in a "
+        f"round{', on average' if plan._sampler.is_poisson else ''})",
+        "noise": f"{noise_name(plan)}, noise multiplier {plan.noise_multiplier:.12g}",
+        "clipping": clipping_line(plan).removeprefix("Clipping: on, ").rstrip("."),
+        "sensitivity of a round": bound,
+        "rounds run": f"{rounds} of {plan.rounds} planned",
+        "accountant": accountant,
+    }
+    if (rho := plan.zcdp_after(rounds)) is not None:
+        rows["zCDP"] = f"rho {rho}"
+    return "\n".join(["| | |", "|---|---|", *(f"| {k} | {v} |" for k, v in rows.items())])
+
+
+def paragraphs(plan: PrivacyPlan, rounds: int) -> list[str]:
+    parts = [
+        "Each update is clipped in Euclidean norm, and one whose norm is not finite becomes zero. "
+        f"{_NOISE[plan.noise_at]} The noised sum is divided by the public constant "
+        f"{plan.divisor:g}. Clients are not weighted by their data, and keep nothing that they "
+        "learn between rounds.",
+        *_correlation(plan, rounds),
+    ]
+    if plan.clipping == "adaptive":
+        parts.append(
+            "The clip norm follows a count to which each client adds +1/2 or -1/2, with noise of "
+            f"standard deviation {plan.count_noise:.4g}. The updates get noise multiplier "
+            f"{plan.update_noise_multiplier:.4g}, so that the two together come to the total above."
+        )
+    parts += _participation(plan)
+    if plan.compression_bits or plan.secure_aggregation:
+        parts.append(
+            "Updates are rotated and rounded at random after their noise, which costs no privacy."
+            if plan.noise_at == "client"
+            else "Updates are rotated and rounded at random. Rounding can lengthen one, so a bound "
+            "on the rounded norm is enforced and takes the clip norm's place in scaling the noise."
+        )
+    if spent := plan.abandonment_delta(rounds):
+        parts.append(
+            "An abandoned round releases noise alone, is charged and is never retried. Delta "
+            f"includes {spent:.2g} for the probability that any round is abandoned."
+        )
+    return parts + _preprocessing(plan, rounds)
+
+
+def secure_aggregation(plan: PrivacyPlan, masks_skipped: bool) -> list[str]:
+    if not plan.secure_aggregation:
+        return []
+    text = (
+        "The sum uses secure aggregation, simulated in one process. The protocol withstands an "
+        f"honest but curious server colluding with up to {100 * plan.max_colluding_fraction:g}% "
+        f"of a round's clients. A round is abandoned when fewer than {plan.minimum_survivors} "
+        f"clients report, or more than {100 * plan.max_dropout_fraction:g}% of those who started "
+        "are lost."
+    )
+    if masks_skipped:
+        text += (
+            " **The masks were skipped in this run.** The sum and the model are the same, but "
+            "nothing was hidden from the simulated server."
+        )
+    return [text]
+
+
+def _correlation(plan: PrivacyPlan, rounds: int) -> list[str]:
+    if not (plan._mechanism.buffers and rounds):
+        return []
+    coefficients = plan._mechanism.coefficients(rounds)
+    norm = strategies.sensitivity(coefficients, plan._sampler.strategy_pattern(rounds))
+    return [
+        "The noise is correlated across rounds, so that later noise cancels part of the earlier. "
+        "Round t gets row t of S⁻¹Z, scaled by that round's noise multiplier and norm bound. Z is "
+        "independent standard normal noise, and the strategy S is a lower-triangular Toeplitz "
+        f"matrix whose first column begins {', '.join(f'{c:.4g}' for c in coefficients[:4])}. "
+        f"The strategy multiplies the sensitivity of a round by {norm:.4g}."
+    ]
+
+
+def _participation(plan: PrivacyPlan) -> list[str]:
+    if not plan._sampler.is_secret:
+        return plan._sampler.explanation()
+    if plan.noise_at == "client":
+        return ["Each client is charged as if it took part in every round."]
+    parts = plan._sampler.explanation()
+    if not plan.everyone_reports:
+        parts.append(
+            "Clients who are unavailable, fail or miss a deadline are dropped after sampling, and "
+            "are not replaced. Epsilon is computed from the sampling rate, so they do not lower it."
+        )
+    if plan.quorum is not None:
+        parts.append(
+            f"A round closes at the first {plan.quorum} reports. One client can therefore displace "
+            "another, so twice the clip norm is charged, at the full sampling rate."
+        )
+    return parts
+
+
+def _preprocessing(plan: PrivacyPlan, rounds: int) -> list[str]:
+    noise, delta = plan.preprocessing_noise_multiplier, plan.preprocessing_delta
+    sentences = []
+    if noise is not None:
+        sentences.append(
+            "Epsilon includes private preprocessing: one Gaussian release over all clients before "
+            f"round 1, with noise multiplier {noise:.4g}."
+        )
+    if (share := preprocessing.share_taken(plan, rounds)) is not None:
+        sentences.append(
+            f"It took {share:.1%} of the privacy spent, measured in zCDP's rho. On its own it has "
+            f"epsilon {plan.epsilon_after(0)}."
+        )
+    if delta:
+        sentences.append(
+            f"Delta includes {delta:.2g} for the probability that preprocessing releases a value "
+            "that only one client has."
+        )
+    return [" ".join(sentences)] if sentences else []

@@ -1,0 +1,1 @@
+"""Samplers. Each draws the cohorts and holds its part of the accounting."""
