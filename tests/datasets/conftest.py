@@ -19,6 +19,7 @@ def no_real_emnist(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv("TFF_ADAPTIVE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("TFF_ADAPTIVE_EMNIST_URL", "unset")
+    monkeypatch.setenv("TFF_ADAPTIVE_SHAKESPEARE_URL", "unset")
     monkeypatch.setenv("no_proxy", "*")
 
 

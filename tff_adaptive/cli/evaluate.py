@@ -21,7 +21,14 @@ Reports a trained model's accuracy: pooled, over clients and by class.
   evaluate --run_dir=runs/NAME --data=PATH   on other data
 """
 # Other data must be scaled and selected as the run's was, but may be laid out differently.
-_INHERITED = ("classes", "feature_offset", "feature_scale", "reading_version")
+_INHERITED = (
+    "task",
+    "classes",
+    "feature_offset",
+    "feature_scale",
+    "sequence_length",
+    "reading_version",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +45,7 @@ class EvaluateSettings(Settings):
         "auto", "The function that builds the model's custom layers, if its file has moved."
     )
     output_dir: str | None = setting(
-        None, "Where evaluation.json and confusion.png go. By default RUN_DIR/evaluation."
+        None, "Where evaluation.json and plots go. By default RUN_DIR/evaluation."
     )
 
 
@@ -57,10 +64,12 @@ def _evaluate(argv: list[str]) -> None:
     if not own_data:
         stored = {name: stored[name] for name in _INHERITED if name in stored}
     startup.prepare()
+    origin = read_origin(path / folder.MODEL) or {}
     population = population_of(
         command.build(DataSettings, stored | given),
         hold_out=own_data or settings.split is not None,
-        feature_names=(read_origin(path / folder.MODEL) or {}).get("feature_names", ()),
+        feature_names=origin.get("feature_names", ()),
+        vocabulary=origin.get("vocabulary", ()),
     )
     summary = folder.read_json(path / folder.SUMMARY) if (path / folder.SUMMARY).exists() else {}
     if own_data and summary.get("data_sha256", population.sha256) != population.sha256:

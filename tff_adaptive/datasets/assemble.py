@@ -13,6 +13,7 @@ from tff_adaptive.datasets.settings import DataSettings
 from tff_adaptive.errors import UserError
 
 _OF_IMAGES = ("pixel_range", "polarity", "orientation")
+_NOT_OF_TEXT = ("feature_offset", "feature_scale", "decimal_mark", "image_shape")
 # The flags that only some readers consult.
 _NEEDS = {
     "client_column": "on data without named columns or arrays",
@@ -20,6 +21,8 @@ _NEEDS = {
     "ignore_columns": "on data without named columns or arrays",
     "decimal_mark": "on data that is not a text table or a workbook",
     "sheet": "on data that is not a workbook",
+    "vocabulary": "on data that is not raw text",
+    "sequence_length": "on data that is not raw text",
     "image_shape": "on data that is a table already",
 }
 
@@ -40,6 +43,10 @@ def assemble(
     names = tuple(inputs.feature_names) if x.shape[1:] == (len(inputs.feature_names),) else ()
     suspects.warn_of_inputs(x, names)
     unused = {flag: words for flag, words in _NEEDS.items() if flag not in inputs.consulted}
+    if inputs.vocabulary:
+        unused |= dict.fromkeys(_NOT_OF_TEXT, "on text")
+    if settings.task == "next_token":
+        unused["label_column"] = "with --task=next_token"
     if x.dtype != np.uint8:
         unused |= dict.fromkeys(_OF_IMAGES, "on data that is not images")
     else:
@@ -96,6 +103,7 @@ def assemble(
         has_own_test_split=has_test and TEST not in made,
         unused_flags=unused,
         task=settings.task,
+        vocabulary=inputs.vocabulary,
     )
 
 

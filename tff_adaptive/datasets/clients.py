@@ -17,7 +17,8 @@ class Clients:
     """One split. Client `i` is called `ids[i]` and holds rows `offsets[i]` to `offsets[i + 1]`.
 
     Attributes:
-        x: uint8 images `(N, H, W, C)`, or float32 features `(N, ...)`. May be memory-mapped.
+        x: uint8 images `(N, H, W, C)`, float32 features `(N, ...)`, or int32 tokens `(N, L)`.
+            May be memory-mapped.
         y: int32 class numbers `(N,)`, or a row of targets for each example `(N, K)`.
         offsets: int64, one longer than `ids`.
         ids: The clients' names, sorted.

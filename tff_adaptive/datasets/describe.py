@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tff_adaptive import files
+from tff_adaptive.datasets import describe_text
 from tff_adaptive.datasets.population import Clients, Population
 
 _SHEET_CLIENTS, _SHEET_EXAMPLES = 10, 14
@@ -17,9 +18,12 @@ _COLOUR = "#33689e"
 
 def label_entropies(clients: Clients) -> np.ndarray:
     """Returns the entropy of each client's labels, in bits."""
-    sizes, classes = clients.sizes, int(clients.y.max()) + 1
-    owners = np.repeat(np.arange(len(clients)), sizes)
-    pairs, counts = np.unique(owners * classes + clients.y, return_counts=True)
+    labels, classes = clients.y, int(clients.y.max()) + 1
+    owners = np.repeat(np.arange(len(clients)), clients.sizes)
+    if labels.ndim > 1:  # Next tokens, and 0 for padding.
+        owners, labels = owners[labels.nonzero()[0]], labels[labels > 0]
+    sizes = np.bincount(owners)
+    pairs, counts = np.unique(owners * classes + labels, return_counts=True)
     shares = counts / sizes[pairs // classes]
     return np.bincount(pairs // classes, shares * np.log2(1 / shares), len(clients))
 
@@ -36,17 +40,22 @@ def summary(population: Population) -> Iterator[str]:
     if population.has_images:
         kind = {1: "grey", 3: "colour"}.get(shape[2], f"{shape[2]}-channel")
         yield f"Inputs: {kind} images, {shape[0]} high and {shape[1]} wide"
+    elif population.vocabulary:
+        yield from describe_text.input_lines(population)
     else:
         size = " by ".join(f"{side:,}" for side in shape)
         yield f"Inputs: {size} features, from {train.x.min():g} to {train.x.max():g}"
     yield f"Clients: {len(train):,}{' (simulated)' * population.simulated_clients}"
-    yield f"Classes: {population.num_classes:,}"
+    if population.task != "next_token":
+        yield f"Classes: {population.num_classes:,}"
     yield ""
     yield f"{'split':<12}{'clients':>10}{'examples':>13}   examples per client: min, median, max"
     for name, clients in population.splits.items():
         sizes = clients.sizes
         spread = f"{sizes.min():,}, {np.median(sizes):,g}, {sizes.max():,}"
         yield f"{name:<12}{len(clients):>10,}{len(clients.y):>13,}   {spread}"
+    if population.task == "next_token":
+        return
 
     counts = np.bincount(train.y, minlength=population.num_classes)
     each = [f"{printable(n)}: {c:,}" for n, c in zip(population.class_names, counts, strict=True)]
@@ -90,6 +99,7 @@ def save_pictures(population: Population, folder: Path) -> list[Path]:
 
     folder.mkdir(parents=True, exist_ok=True)
     draw = _contact_sheet if population.has_images else _table_sheet
+    draw = describe_text.token_sheet if population.vocabulary else draw
     saved = []
     for name, drawing in (("contact_sheet.png", draw), ("histograms.png", _histograms)):
         # Names are the user's text: a dollar sign in one is not mathematics.
@@ -169,10 +179,13 @@ def _histograms(figure: Any, population: Population) -> None:
     train = population.train
     figure.set_size_inches(12, 6.5)
     figure.suptitle("The training split")
-    axes = figure.subplot_mosaic([["sizes", "entropy"], ["classes", "classes"]])
+    has_classes = population.task != "next_token"
+    axes = figure.subplot_mosaic([["sizes", "entropy"], ["classes", "classes"]][: 1 + has_classes])
     _histogram(axes["sizes"], train.sizes, "examples per client", "clients")
     entropies = label_entropies(train)
     _histogram(axes["entropy"], entropies, "label entropy per client (bits)", "clients")
+    if not has_classes:
+        return
     counts = np.bincount(train.y, minlength=population.num_classes)
     if len(counts) <= _MOST_NAMED_CLASSES:
         names = [printable(name, 14) for name in population.class_names]

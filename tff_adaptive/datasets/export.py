@@ -17,6 +17,8 @@ def write_npz(population: Population, path: Path, *, compress: bool) -> None:
     x = [split.x for split in splits]
     if population.has_images:
         columns = {"images": [images[..., 0] for images in x] if x[0].shape[3] == 1 else x}
+    elif population.vocabulary:
+        columns = {"tokens": x, "vocabulary": [np.array(population.vocabulary)]}
     else:
         columns = {"features": x}
     columns["labels"] = [split.y for split in splits]

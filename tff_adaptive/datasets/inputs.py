@@ -1,4 +1,4 @@
-"""Collects the model's inputs block by block, as uint8 images or float32 features."""
+"""Collects the model's inputs in blocks: uint8 images, float32 features or int32 tokens."""
 
 import collections
 import math
@@ -7,12 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from tff_adaptive import limits
-from tff_adaptive.datasets import naming, pixels
+from tff_adaptive.datasets import naming, pixels, text
 from tff_adaptive.datasets.examples import Place, blocks
 from tff_adaptive.datasets.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.problems import warn
 from tff_adaptive.tables.names import listed, plain
+from tff_adaptive.tokens import Vocabulary
 
 _TOO_LARGE = "{} values above 16,777,216 were rounded, since float32 keeps about seven digits."
 
@@ -25,6 +26,7 @@ class Inputs:
 
     Attributes:
         feature_names: The columns of a trained model, or else of the first table.
+        vocabulary: The tokens of a trained model, or else of the first text.
         conventional: Whether the source is in our own layout, whose scale and polarity are given.
         consulted: The flags for particular formats that a reader had a use for.
         changes: How many values or files each lossy step changed, by the warning's text.
@@ -33,6 +35,7 @@ class Inputs:
     def __init__(self, settings: DataSettings, model_features: Sequence[str] = ()) -> None:
         self.settings = settings
         self.feature_names = model_features
+        self.vocabulary: tuple[str, ...] = ()
         self.conventional = False
         self.consulted: set[str] = set()
         self.changes: collections.Counter[str] = collections.Counter()
@@ -60,6 +63,11 @@ class Inputs:
         """
         if not len(x):
             return
+        if self.vocabulary or self.settings.text_column or self.settings.task == "next_token":
+            raise UserError(
+                f"{place(0)} is not text, which --task=next_token, --text_column and a model of "
+                "text need. Give --data=shakespeare, or a file with a column of text."
+            )
         if x.dtype.kind not in "biuf":
             raise UserError(f"{place(0)}: the inputs have type {x.dtype}. They must be numbers.")
         limits.check_shape(place(0), x.shape)
@@ -84,6 +92,10 @@ class Inputs:
         else:
             self._add_images(x, place, span)
         self._known_images |= images
+
+    def add_tokens(self, x: np.ndarray, place: Place) -> None:
+        """Appends rows of int32 positions in `vocabulary`."""
+        self._keep(x, None, place)
 
     def _are_images(self, x: np.ndarray, called: str) -> bool:
         settings = self.settings
@@ -142,8 +154,10 @@ class Inputs:
                 block, own = self._blocks.pop()
                 x[end - len(block) : end] = block if own == span else self._among_bytes(block)
                 end -= len(block)
-        for text, count in (+self.changes).items():
-            warn(text.format(f"{count:,}"))
+        for warning, count in (+self.changes).items():
+            warn(warning.format(f"{count:,}"))
+        if self.vocabulary:
+            return x, [text.describe(x, Vocabulary(self.vocabulary))]
         scaled = self.settings.feature_offset or self.settings.feature_scale
         if span is None and scaled:
             notes.append("Features were scaled by the constants given, which are taken as public.")

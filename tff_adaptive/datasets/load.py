@@ -21,7 +21,11 @@ _SAMPLE_NOTE = (
 
 
 def load_population(
-    settings: DataSettings, *, hold_out: bool = True, feature_names: Sequence[str] = ()
+    settings: DataSettings,
+    *,
+    hold_out: bool = True,
+    feature_names: Sequence[str] = (),
+    vocabulary: Sequence[str] = (),
 ) -> Population:
     """Reads, partitions and splits the data.
 
@@ -29,13 +33,16 @@ def load_population(
         hold_out: Whether to make the splits that the data lacks. If not, `test` may be empty.
         feature_names: The columns that a trained model takes. A table that names its columns must
             have these, and is put in this order.
+        vocabulary: The tokens of a trained model of text, in place of `--vocabulary`.
     """
     with limits.within_memory(settings.data):
-        inputs, examples = _read(settings, feature_names)
+        inputs, examples = _read(settings, feature_names, vocabulary)
         return Population(**assemble(inputs, examples, settings.data, hold_out=hold_out))
 
 
-def _read(settings: DataSettings, feature_names: Sequence[str]) -> tuple[Inputs, Examples]:
+def _read(
+    settings: DataSettings, feature_names: Sequence[str], vocabulary: Sequence[str]
+) -> tuple[Inputs, Examples]:
     if settings.data == "sample":
         count = settings.num_clients or _SAMPLE_CLIENTS
         inputs = Inputs(dataclasses.replace(settings, num_clients=count))
@@ -43,6 +50,11 @@ def _read(settings: DataSettings, feature_names: Sequence[str]) -> tuple[Inputs,
             examples = npz.read(path, "The sample", inputs)
         return inputs, dataclasses.replace(examples, notes=(_SAMPLE_NOTE,))
     inputs = Inputs(settings, feature_names)
+    inputs.vocabulary = tuple(vocabulary)
+    if settings.data == "shakespeare":
+        from tff_adaptive.datasets import shakespeare
+
+        return inputs, shakespeare.read(inputs)
     if settings.data == "emnist":
         from tff_adaptive.datasets import emnist
 

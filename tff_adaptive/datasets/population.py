@@ -26,6 +26,7 @@ class Population:
     Attributes:
         class_names: What each of a model's outputs stands for: the classes, or a regression's
             targets.
+        vocabulary: If the inputs are text, the token that each number stands for.
         task: The value of `--task` that the labels were read for.
         simulated_clients: Whether the clients are a made-up partition, not real people or sites.
         notes: Sentences on how the data was read. They hold only what is treated as public.
@@ -45,6 +46,7 @@ class Population:
     has_own_test_split: bool = True
     unused_flags: Mapping[str, str] = dataclasses.field(default_factory=dict)
     task: str = "classification"
+    vocabulary: tuple[str, ...] = ()
 
     @property
     def num_classes(self) -> int:
@@ -74,6 +76,8 @@ class Population:
         digest = hashlib.sha256(repr((shape, self.num_classes)).encode())
         if self.task != "classification":
             digest.update(self.task.encode())
+        if self.vocabulary:
+            digest.update(ascii(self.vocabulary).encode())
         with ThreadPoolExecutor(4) as pool:
             for name, clients in self.splits.items():
                 digest.update(ascii((name, len(clients), clients.ids.tolist())).encode())
@@ -101,8 +105,8 @@ class Population:
         ('a', 'b')
 
         Args:
-            x: Images, or rows of numbers.
-            y: Class numbers or names.
+            x: Images, rows of numbers, or texts.
+            y: Class numbers or names. None with `task="next_token"`.
             client_ids: Each example's client. Without it, clients are simulated.
             is_test: Which examples are for testing. Without it, a test split is made.
             class_names: The name of each class number.

@@ -15,9 +15,9 @@ class DataSettings(Settings):
 
     data: str = setting(
         "sample",
-        "sample (5,000 embedded digits), emnist (downloaded once), or the path of a file or "
-        "folder: .npz, CSV, TSV, Excel, JSON, LEAF, Parquet, TFF SQLite, HDF5, IDX or images, "
-        "also in a zip or tar archive.",
+        "sample (5,000 embedded digits), emnist or shakespeare (each downloaded once), or the "
+        "path of a file or folder: .npz, CSV, TSV, Excel, JSON, LEAF, Parquet, TFF SQLite, HDF5, "
+        "IDX or images, also in a zip or tar archive.",
         role=Role.FILE,
     )
     task: str = setting(
@@ -54,6 +54,26 @@ class DataSettings(Settings):
     )
     feature_scale: tuple[str, ...] = setting(
         (), "Public constants to divide features by, after --feature_offset and written alike."
+    )
+
+    text_column: str | None = setting(
+        None, "The column that holds the text. Found by its name if not given.", since=2
+    )
+    vocabulary: str = setting(
+        "characters",
+        "characters (printable ASCII), or a file with one word on each line. It is taken as "
+        "public, so do not make it from private text.",
+        role=Role.FILE,
+        since=2,
+    )
+    sequence_length: int | None = setting(
+        None,
+        "Tokens in an example. For next_token, texts are cut into windows of this length, by "
+        "default 80 characters or 20 words. To classify a text, its first so many are used, by "
+        "default 256 characters or 64 words.",
+        since=2,
+        at_least=1,
+        at_most=100_000,
     )
 
     image_shape: tuple[str, ...] = setting(
@@ -134,6 +154,8 @@ class DataSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.data == "shakespeare" and self.task == "classification":  # It has no classes.
+            object.__setattr__(self, "task", "next_token")
         if self.classes == "digits" and self.task != "classification":
             raise UserError(f"--classes=digits is for classification, not --task={self.task}.")
         # Reading these checks them, so that a bad flag is refused before any file is opened.

@@ -1,6 +1,8 @@
 """Builds the model that `--model` names, and checks that it fits the data."""
 
 import contextlib
+import functools
+import inspect
 import random
 from collections.abc import Callable, Iterator, Sequence
 
@@ -9,10 +11,11 @@ import tensorflow as tf
 
 from tff_adaptive import keras_internals, user_code
 from tff_adaptive.errors import UserError
-from tff_adaptive.models import architectures
-from tff_adaptive.models.settings import AUTO, BUILT_IN
+from tff_adaptive.models import architectures, text
+from tff_adaptive.models.settings import AUTO, BUILT_IN, FOR_TEXT
 from tff_adaptive.tasks.task import Task
 from tff_adaptive.tasks.wiring import WiredModel, wire
+from tff_adaptive.tokens import Vocabulary
 
 Builder = Callable[[tuple[int, ...], int], tf.keras.Model]
 
@@ -23,6 +26,15 @@ def find_builder(spec: str, task: Task, input_shape: tuple[int, ...]) -> Builder
         by_shape = "fixed_cnn" if input_shape == (28, 28, 1) else "mlp"
         by_shape = "cnn_1d" if len(input_shape) == 2 else by_shape
         spec = task.default_model(input_shape) or by_shape
+    if spec in BUILT_IN and (spec in FOR_TEXT) != bool(task.vocabulary):
+        raise UserError(
+            f"--model={spec} is {'not ' * bool(task.vocabulary)}for text, and this data is "
+            f"{'' if task.vocabulary else 'not '}text. The models for text are "
+            f"{', '.join(FOR_TEXT)}."
+        )
+    if spec in FOR_TEXT:
+        vocabulary, per_token = Vocabulary(task.vocabulary), task.name == "next_token"
+        return functools.partial(getattr(text, spec), vocabulary=vocabulary, per_token=per_token)
     if spec in BUILT_IN:
         return getattr(architectures, spec)
     return user_code.find_function("model", spec)
@@ -57,6 +69,8 @@ def _build(
     builder: Builder, spec: str, task: Task, input_shape: tuple[int, ...], columns: Sequence[str]
 ) -> WiredModel:
     with user_code.blaming(f"--model={spec} could not be built"):
+        if task.vocabulary and "vocabulary_size" in inspect.signature(builder).parameters:
+            builder = functools.partial(builder, vocabulary_size=len(task.vocabulary))
         model = builder(input_shape, len(task.names))
     if not isinstance(model, tf.keras.Model):
         raise UserError(f"--model={spec} returned a {type(model).__name__}, not a Keras model.")
@@ -64,6 +78,8 @@ def _build(
         wired = wire(model, task, input_shape, columns, f"--model={spec}")
     if not model.trainable_weights:
         raise UserError(f"--model={spec} has no trainable weights.")
+    if task.name == "next_token":
+        text.check_causal(wired, f"--model={spec}")
     return wired
 
 

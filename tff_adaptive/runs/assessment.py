@@ -50,6 +50,7 @@ def assess(
         **logs.plain(scores.metrics),
         "over_clients": logs.plain(spread_over_clients(task, clients, scores)),
         **task.details(clients.y, scores.by_example),
+        **task.generate(model, shape),
     }
     out.mkdir(parents=True, exist_ok=True)
     plots = task.plot(clients.y, scores.by_example, out)

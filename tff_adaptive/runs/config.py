@@ -42,7 +42,11 @@ AGGREGATOR_FLAGS: dict[str, Any] = {
     "noise_at": "server",
 }
 NAMING_FUNCTIONS = ("model", "algorithm", "loss", "metrics")
-_NAMED_SOURCES = {"data": ("sample", "emnist"), "devices": ("ideal", "simulated")}
+_NAMED_SOURCES = {
+    "data": ("sample", "emnist", "shakespeare"),
+    "devices": ("ideal", "simulated"),
+    "vocabulary": ("characters",),
+}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -67,6 +67,7 @@ def write_model(path: Path, setup: Setup, rounds: int, old_noise_rounds: int = 0
         "input_shape": population.input_shape,
         "class_names": population.class_names,
         "feature_names": population.feature_names,
+        "vocabulary": population.vocabulary,
         "task": setup.task.name,
         "finished": rounds == plan.rounds,
         "privacy_plans": [*(record.earlier_plans or lineage.plans), own_plan],

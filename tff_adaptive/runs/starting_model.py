@@ -31,12 +31,13 @@ class StartingModel:
 
 def task_of(population: Population) -> Task:
     """Returns the task that a population was read for."""
-    return TASKS[population.task](population.class_names)
+    return TASKS[population.task](population.class_names, vocabulary=population.vocabulary)
 
 
 def stored_task(origin: dict[str, Any]) -> Task:
     """Returns the task of a saved model."""
-    return TASKS[origin.get("task", "classification")](tuple(origin["class_names"]))
+    names, vocabulary = tuple(origin["class_names"]), tuple(origin.get("vocabulary", ()))
+    return TASKS[origin.get("task", "classification")](names, vocabulary=vocabulary)
 
 
 def starting_model(
@@ -55,6 +56,11 @@ def starting_model(
         builder = builder or loading.find_builder(spec, task, shape)
     source = load_model(path, builder, *data)
     earlier = stored_task(origin) if origin else task
+    if earlier.vocabulary != task.vocabulary:
+        raise UserError(
+            f"--initial_model={settings.initial_model} and this data do not have the same "
+            "vocabulary. Give text, with the --vocabulary that the model was trained with."
+        )
     new_head = (earlier.name, earlier.names) != (task.name, task.names)
     if builder is not None:
         wired = loading.build(builder, spec, *data)

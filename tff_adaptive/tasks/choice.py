@@ -1,8 +1,10 @@
 """The tasks, by their value of `--task`."""
 
 from tff_adaptive.tasks.classification import Classification
+from tff_adaptive.tasks.next_token import NextToken
 from tff_adaptive.tasks.task import Task
 
 TASKS: dict[str, type[Task]] = {
     "classification": Classification,
+    "next_token": NextToken,
 }

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -19,6 +19,7 @@ class Task(abc.ABC):
 
     Attributes:
       names: What each of the model's outputs stands for, such as the classes.
+      vocabulary: If the inputs are text, the token that each number stands for.
       name: The value of `--task`.
       metric: The metric that is shown first and that sweeps choose by. Higher is better.
       client_metric: The metric that is also reported client by client.
@@ -26,6 +27,7 @@ class Task(abc.ABC):
     """
 
     names: tuple[str, ...]
+    vocabulary: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)
 
     name: ClassVar[str]
     metric: ClassVar[str] = "accuracy"
@@ -44,7 +46,7 @@ class Task(abc.ABC):
 
     def default_model(self, input_shape: tuple[int, ...]) -> str | None:
         """Returns the built-in model for `--model=auto`, or None if the inputs' shape decides."""
-        return None
+        return "ngram" if self.vocabulary else None
 
     def rows(self, y: tf.Tensor, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns a batch's labels and outputs with a row for each prediction that counts."""
@@ -83,6 +85,12 @@ class Task(abc.ABC):
 
     def details(self, y: np.ndarray, found: ByExample) -> dict[str, Any]:
         """Returns the task's own entries of `evaluation.json`."""
+        return {}
+
+    def generate(
+        self, model: Callable[[tf.Tensor], tf.Tensor], input_shape: tuple[int, ...]
+    ) -> dict[str, Any]:
+        """Returns entries of `evaluation.json` that the model makes up, with no data."""
         return {}
 
     def plot(self, y: np.ndarray, found: ByExample, folder: Path) -> list[str]:

@@ -10,6 +10,7 @@ import numpy as np
 from tff_adaptive.datasets import naming
 from tff_adaptive.datasets.examples import Examples, Names, join
 from tff_adaptive.datasets.inputs import Inputs
+from tff_adaptive.datasets.readers import text_arrays
 from tff_adaptive.datasets.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.problems import Problems
@@ -37,6 +38,8 @@ def read(names: Sequence[str], get: Callable[[str], Any], source: str, inputs: I
     `get` fetches an array by name, and is only called for those that are used.
     """
     get, settings = functools.cache(get), inputs.settings
+    if (of_text := text_arrays.read(names, get, source, inputs)) is not None:
+        return of_text
     feature_names = next((_texts(get(n)) for n in names if plain(n) == _FEATURE_NAMES), ())
     class_names = next((_texts(get(n)) for n in names if plain(n) in _CLASS_NAMES), None)
     everything = [*names, *(name for name in feature_names if name not in names)]

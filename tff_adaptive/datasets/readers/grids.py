@@ -10,6 +10,7 @@ import numpy as np
 from tff_adaptive.datasets import naming
 from tff_adaptive.datasets.examples import Coded, Examples, Place
 from tff_adaptive.datasets.inputs import Inputs
+from tff_adaptive.datasets.readers import texts
 from tff_adaptive.datasets.readers.table import Table
 from tff_adaptive.datasets.settings import DataSettings
 from tff_adaptive.errors import UserError
@@ -32,9 +33,13 @@ def read_grid(grid: Grid, inputs: Inputs) -> Examples:
     """Finds the table among the cells, gives its columns their roles, and reads them."""
     settings = inputs.settings
     text = find_table(grid, lambda cell: naming.names_label(cell, settings), naming.names_role)
+    if not any(naming.names_label(name, settings) for name in text.names):
+        text = find_table(grid, lambda cell: texts.marks_header(cell, settings), naming.names_role)
     source = text.source
     if not len(text.lines):
         raise UserError(f"{source} has a header but no examples.")
+    if texts.holds_text(text.names, [column[0].as_py() for column in text.columns], inputs):
+        return texts.read_table(text, inputs)
     if not text.has_header and not settings.label_column:
         _check_label_is_first(text, settings)
         text = dataclasses.replace(text, names=["label", *text.names[1:]])

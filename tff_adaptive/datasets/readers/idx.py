@@ -80,6 +80,8 @@ def _is_emnist(file: File) -> bool:
 
 def with_emnist_classes(examples: Examples, file: File) -> Examples:
     """Names the classes of NIST's EMNIST sets, whether they come as IDX or as Kaggle's CSV."""
+    if not isinstance(examples.labels, Names):
+        return examples
     values, codes = examples.labels.values, examples.labels.codes
     if not _is_emnist(file) or not all(value.isdecimal() for value in values):
         return examples

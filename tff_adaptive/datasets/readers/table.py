@@ -10,7 +10,7 @@ from tff_adaptive import limits
 from tff_adaptive.datasets import naming
 from tff_adaptive.datasets.examples import Examples, Names, Place, join
 from tff_adaptive.datasets.inputs import Inputs
-from tff_adaptive.datasets.readers import arrays, columns
+from tff_adaptive.datasets.readers import arrays, columns, texts
 from tff_adaptive.errors import UserError
 from tff_adaptive.problems import Problems
 from tff_adaptive.tables import numerals
@@ -120,7 +120,7 @@ class Batches:
 
     def __init__(self, source: str, inputs: Inputs) -> None:
         self._source, self._inputs = source, inputs
-        self._table: Table | None = None
+        self._table: Table | texts.TextRows | None = None
 
     def add(
         self,
@@ -140,7 +140,8 @@ class Batches:
             return
         if self._table is None:
             first_row = [column[0] for column in batch.values()]
-            self._table = Table(
+            is_text = texts.holds_text(list(batch), first_row, self._inputs)
+            self._table = (texts.TextRows if is_text else Table)(
                 list(batch), first_row, self._source, self._inputs, has_clients=clients is not None
             )
         names = self._table.names
