@@ -86,11 +86,13 @@ class ArrayFeed(Feed):
       dtype: Of the stored examples. Bytes are pixels, and are divided by 255.
       batch_size: 0 is the client's whole data.
       epochs: Passes over the data, each in a new order.
+      most_examples: A client with more trains on a random subset of this size. 0 is no limit.
     """
 
     dtype: np.dtype
     batch_size: int
     epochs: int
+    most_examples: int = 0
 
     has_keys = True
 
@@ -112,6 +114,10 @@ class ArrayFeed(Feed):
 
     def fold(self, client_input: Any, state: Any, step: Step) -> Any:
         x, y = client_input["x"], client_input["y"]
+        if self.most_examples:
+            draws = tf.random.stateless_uniform(tf.shape(y)[:1], client_input["shuffle_key"] + 1)
+            subset = tf.argsort(draws, stable=True)[: self.most_examples]
+            x, y = tf.gather(x, subset), tf.gather(y, subset)
         count = tf.shape(y)[0]
         size = self.batch_size or tf.maximum(count, 1)
         batches = -(-count // size)

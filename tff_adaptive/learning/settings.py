@@ -66,6 +66,13 @@ class ClientSettings(Settings):
     batch_size: int = setting(
         20, "Examples in a step. 0 is the client's whole data.", at_least=0, at_most=10**9
     )
+    max_client_examples: int = setting(
+        0,
+        "The most examples that a client trains on in a round: a new random subset each time. 0 "
+        "is all of them. It is public, and keeps large clients from setting a round's time.",
+        since=2,
+        at_least=0,
+    )
     client_learning_rate: float | None = setting(
         None,
         f"By default {_CLIENT_RATES['adabound']}, or {_CLIENT_RATES['sgd']} for SGD.",

@@ -195,7 +195,7 @@ def _process(
     algorithm = recipes.completed(own, client, config.server, schedule.plan.rounds)
     algorithm = dataclasses.replace(algorithm, aggregator=_other_aggregator(config, own))
     dtype = population.train.x.dtype if trace.extractor is None else np.dtype(np.float32)
-    feed = ArrayFeed(dtype, client.batch_size, client.client_epochs)
+    feed = ArrayFeed(dtype, client.batch_size, client.client_epochs, client.max_client_examples)
     if code.instrument is not None:
         algorithm, feed = code.instrument(algorithm, feed)
     return build_learning_process(

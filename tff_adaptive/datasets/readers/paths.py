@@ -105,8 +105,10 @@ def _missing(path: Path) -> UserError:
     if path.exists():
         return UserError(f"{path} is a pipe or a device. Save the data to a file and give that.")
     near = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
-    close = difflib.get_close_matches(str(path), ["sample", "emnist", *near], n=1, cutoff=0.8)
-    advice = f"Did you mean {close[0]}?" if close else "Give sample, emnist or a path."
+    close = difflib.get_close_matches(
+        str(path), ["sample", "emnist", "shakespeare", *near], n=1, cutoff=0.8
+    )
+    advice = f"Did you mean {close[0]}?" if close else "Give sample, emnist, shakespeare or a path."
     return UserError(f"The data {path} does not exist. {advice}")
 
 
