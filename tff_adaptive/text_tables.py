@@ -18,6 +18,12 @@ def escaped(text: str) -> str:
     return re.sub(special, r"\\\g<0>", one_line(text))
 
 
+def as_spreadsheet_text(text: str) -> str:
+    """Returns a CSV cell that a spreadsheet will not run as a formula."""
+    text = one_line(text)
+    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
+
+
 def one_line(text: str) -> str:
     """Returns text with no line break, control character or undecodable byte."""
     return "".join(c if c.isprintable() else " " for c in text).strip()

@@ -8,17 +8,20 @@ from tff_adaptive.cli import command, startup
 from tff_adaptive.cli.train import parse_flags
 from tff_adaptive.datasets.settings import DataSettings
 from tff_adaptive.errors import UserError
+from tff_adaptive.evaluation.settings import PersonalizationSettings
 from tff_adaptive.models.origin import read_origin
+from tff_adaptive.problems import warn
 from tff_adaptive.runs import folder
 from tff_adaptive.runs.api import population_of
 from tff_adaptive.runs.config import with_earlier_defaults
-from tff_adaptive.settings import Settings, setting
+from tff_adaptive.settings import Settings, declarations, setting
 
 USAGE = """
 Reports a trained model's accuracy: pooled, over clients and by class.
 
   evaluate --run_dir=runs/NAME               on the run's own test data
   evaluate --run_dir=runs/NAME --data=PATH   on other data
+  evaluate --run_dir=runs/NAME --personalize after each client fine-tunes it
 """
 # Other data must be scaled and selected as the run's was, but may be laid out differently.
 _INHERITED = (
@@ -45,13 +48,22 @@ class EvaluateSettings(Settings):
         "auto", "The function that builds the model's custom layers, if its file has moved."
     )
     output_dir: str | None = setting(
-        None, "Where evaluation.json and plots go. By default RUN_DIR/evaluation."
+        None, "Where evaluation.json, clients.csv and plots go. By default RUN_DIR/evaluation."
     )
 
 
 def _evaluate(argv: list[str]) -> None:
-    given, _ = command.parse(argv, USAGE, [EvaluateSettings, DataSettings])
+    given, _ = command.parse(argv, USAGE, [EvaluateSettings, PersonalizationSettings, DataSettings])
     settings = command.build(EvaluateSettings, given)
+    personal = command.build(PersonalizationSettings, given)
+    if personal.personalize and settings.split in ("train", "all"):
+        raise UserError(
+            f"--personalize trains on the training split, so --split={settings.split} would score "
+            "examples that it has seen. Use test or validation."
+        )
+    for declared in declarations(PersonalizationSettings):
+        if declared.needs and declared.name in given and not personal.personalize:
+            warn(f"--{declared.name} has no effect without --personalize.")
     if settings.run_dir is None:
         raise UserError("Give --run_dir, the folder of a run.")
     path = Path(settings.run_dir).expanduser()
@@ -67,7 +79,7 @@ def _evaluate(argv: list[str]) -> None:
     origin = read_origin(path / folder.MODEL) or {}
     population = population_of(
         command.build(DataSettings, stored | given),
-        hold_out=own_data or settings.split is not None,
+        hold_out=own_data or personal.personalize or settings.split is not None,
         feature_names=origin.get("feature_names", ()),
         vocabulary=origin.get("vocabulary", ()),
     )
@@ -79,7 +91,8 @@ def _evaluate(argv: list[str]) -> None:
 
     split = settings.split or ("test" if own_data or len(population.test) else "all")
     out = Path(settings.output_dir or path / "evaluation").expanduser()
-    print("\n".join(assess(path / folder.MODEL, settings.model, population, split, out)[1]))
+    _, lines = assess(path / folder.MODEL, settings.model, population, split, out, personal)
+    print("\n".join(lines))
 
 
 def _check_finished(path: Path, planned: int | None) -> None:

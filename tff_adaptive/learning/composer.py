@@ -9,11 +9,12 @@ import dataclasses
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_adaptive import user_code
 from tff_adaptive.aggregation.private import build_private_aggregator
-from tff_adaptive.learning import recipes
+from tff_adaptive.learning import downloads, recipes
 from tff_adaptive.learning.algorithm import Algorithm
 from tff_adaptive.learning.client_work import ClientWork
 from tff_adaptive.learning.constraints import constrained
@@ -32,6 +33,7 @@ def build_learning_process(
     *,
     plan: PrivacyPlan | None = None,
     steps_per_round: int = 10,
+    download_bits: int = 0,
     _feed: Feed | None = None,
 ) -> tff.learning.templates.LearningProcess:
     """Returns the round that `bin/train.py` runs, for a model and a loop of your own.
@@ -45,6 +47,7 @@ def build_learning_process(
       plan: Makes the process private, provided that every round's clients are `plan.sample()`.
         Without a plan or an aggregator, the server takes the unweighted mean of the updates.
       steps_per_round: How far the bound clock advances each round, if clients use AdaBound.
+      download_bits: Clients train from weights that are rounded to so many bits. 0 is no rounding.
     """
     if not isinstance(algorithm, Algorithm):
         raise TypeError(f"algorithm must be a tff_adaptive.Algorithm, not {algorithm!r}.")
@@ -55,7 +58,7 @@ def build_learning_process(
     weighted = isinstance(algorithm.aggregator, tff.aggregators.WeightedAggregationFactory)
 
     work = ClientWork(model_fn, algorithm, feed, steps_per_round, weighted)
-    distributor = templates.build_broadcast_process(work.weights_type)
+    distributor = downloads.build_distributor(work.weights_type, download_bits)
     aggregator = _Aggregator.of(algorithm, plan, work.weights_type.trainable, feed.has_keys)
     with user_code.blaming("The server optimizer failed"):
         finalizer = templates.build_apply_optimizer_finalizer(
@@ -88,12 +91,18 @@ def build_learning_process(
         )
         states = (output.state for output in slots.values())
         metrics = OrderedDict((name, output.measurements) for name, output in slots.items())
+        if aggregator.keyed:  # The released builders keep the type of their metrics.
+            metrics["mean_norm"] = tff.federated_map(tff.tensorflow.computation(_norm), mean.result)
         return templates.LearningProcessOutput(
             tff.federated_zip(templates.LearningAlgorithmState(stepped.result, *states)),
             tff.federated_zip(metrics),
         )
 
     return _with_accessors(initialize, next_round, finalizer)
+
+
+def _norm(update: Any) -> tf.Tensor:
+    return tf.linalg.global_norm([tf.cast(part, tf.float32) for part in tf.nest.flatten(update)])
 
 
 @dataclasses.dataclass(frozen=True)

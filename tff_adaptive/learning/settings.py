@@ -159,7 +159,7 @@ def _client_optimizer(algorithm: str, chosen: str | None) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class ServerSettings(Settings):
-    """The server's step:"""
+    """The server's step and its broadcast:"""
 
     server_optimizer: str = setting(
         "momentum",
@@ -198,6 +198,24 @@ class ServerSettings(Settings):
         at_most=1000,
         role=Role.OUTPUT,
         needs=[not_with("weight_averaging", "none")],
+    )
+    download_bits: int = setting(
+        0,
+        "Round the trainable weights that clients download to this many bits each. The server "
+        "keeps the exact ones. 0 sends them as they are.",
+        at_least=0,
+        at_most=16,
+        since=2,
+    )
+    frozen_weights: str = setting(
+        "auto",
+        "How clients get the weights that are not trained, for counting traffic: shipped with "
+        "their program, sent once to each, or sent in every round. auto is shipped for a built-in "
+        "model without --initial_model, and otherwise once.",
+        choices=("auto", "shipped", "once", "every_round"),
+        tunable=False,
+        since=2,
+        before="every_round",
     )
 
     def __post_init__(self) -> None:

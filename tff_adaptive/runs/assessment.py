@@ -9,21 +9,31 @@ import numpy as np
 
 from tff_adaptive.datasets.population import Clients, Population
 from tff_adaptive.errors import UserError
+from tff_adaptive.evaluation import by_client
 from tff_adaptive.evaluation.evaluator import Evaluator, spread_over_clients
+from tff_adaptive.evaluation.personalization import Personalized, personalize
+from tff_adaptive.evaluation.settings import PersonalizationSettings
 from tff_adaptive.models import loading
+from tff_adaptive.models.fresh import fresh_weights
 from tff_adaptive.models.origin import read_origin
 from tff_adaptive.models.settings import AUTO
+from tff_adaptive.problems import warn
 from tff_adaptive.runs import folder, logs
 from tff_adaptive.runs.starting_model import load_model, stored_task, task_of
 from tff_adaptive.tasks.objectives import loss_for
 from tff_adaptive.tasks.task import Task
-from tff_adaptive.tasks.wiring import wire
+from tff_adaptive.tasks.wiring import WiredModel, wire
 
 
 def assess(
-    file: Path, spec: str, population: Population, split: str, out: Path
+    file: Path,
+    spec: str,
+    population: Population,
+    split: str,
+    out: Path,
+    personal: PersonalizationSettings,
 ) -> tuple[dict[str, Any], list[str]]:
-    """Scores a Keras file on a split, and writes `evaluation.json` and plots to `out`.
+    """Scores a Keras file on a split, and writes the report, clients' rows and plots to `out`.
 
     `spec` is a `--model` value that builds the layers, if the file's own will not do. Returns the
     report, and the same as lines for a terminal.
@@ -52,11 +62,39 @@ def assess(
         **task.details(clients.y, scores.by_example),
         **task.generate(model, shape),
     }
+    own = None
+    if personal.personalize:
+        train = population.train
+        if population.class_names != task.names:
+            train = _renumbered(train, population.class_names, task.names)
+        own = _personalized(model, origin, builder, train, clients, personal)
+        report |= logs.plain(by_client.comparison(task, clients, scores, own, personal))
     out.mkdir(parents=True, exist_ok=True)
+    by_client.write_clients(out / by_client.CLIENTS, task, clients, scores, own)
     plots = task.plot(clients.y, scores.by_example, out)
     folder.write_json(out / "evaluation.json", report)
-    written = f"Wrote {' and '.join(['evaluation.json', *plots])} in {out}"
+    written = f"Wrote {', '.join(['evaluation.json', by_client.CLIENTS, *plots])} in {out}"
     return report, [*_describe(task, report), written]
+
+
+def _personalized(
+    model: WiredModel,
+    origin: Mapping[str, Any],
+    builder: loading.Builder | None,
+    train: Clients,
+    scored: Clients,
+    settings: PersonalizationSettings,
+) -> Personalized:
+    task, shape = model.task, model.input_shape
+
+    def build() -> Any:
+        function = builder or loading.find_builder(origin["model"], task, shape)
+        return function(shape, len(task.names))
+
+    fresh = fresh_weights(model, build)
+    if fresh is None:
+        warn("No client trains alone: the model could not be built anew. Name it with --model.")
+    return personalize(model, loss_for(task, None, shape), fresh, train, scored, settings)
 
 
 def _describe(task: Task, report: Mapping[str, Any]) -> list[str]:
@@ -71,6 +109,7 @@ def _describe(task: Task, report: Mapping[str, Any]) -> list[str]:
         "",
         *task.describe_details(report),
         "",
+        *(by_client.describe(task, report) if "personalization" in report else ()),
         "These metrics have no noise: no guarantee covers them.",
     ]
 

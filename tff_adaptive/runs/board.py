@@ -13,12 +13,18 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 # TensorBoard sorts groups by name and opens the first two, so these two must sort first.
 _EPSILON_GROUP, _METRICS_GROUP = "private", "results_unprotected"
 # The guarantee covers epsilon and these alone. All else is computed from clients' data, unnoised.
-_PRIVATE = ("clip_norm", "noised_clipped_fraction", "noise_stddev")
+_PRIVATE = ("clip_norm", "noised_clipped_fraction", "noise_stddev", "noised_mean_norm")
 _UNPROTECTED = {
     "updates": ("update_norm", "clipped_fraction", "non_finite_clients", *_PRIVATE),
     "adabound": ("lower_bound", "upper_bound", "share_at_lower_bound", "share_at_upper_bound"),
     "clients": ("clients", "asked", "unavailable", "failed", "late", "abandoned"),
-    "bytes": ("upload_bytes", "download_bytes", "entropy_coded_upload_bytes", "megabytes"),
+    "bytes": (
+        "upload_bytes",
+        "download_bytes",
+        "frozen_download_bytes",
+        "entropy_coded_upload_bytes",
+        "megabytes",
+    ),
     "time": ("seconds", "simulated_seconds"),
 }
 _GROUP_OF = {name: group for group, names in _UNPROTECTED.items() for name in names}

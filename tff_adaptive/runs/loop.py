@@ -17,11 +17,18 @@ from tff_adaptive.runs import checkpoints, folder, logs, outputs
 from tff_adaptive.runs.board import Board
 from tff_adaptive.runs.checkpoints import Progress
 from tff_adaptive.runs.console import Console
+from tff_adaptive.runs.noise_check import NoiseWatch
 from tff_adaptive.runs.setup import Setup
 from tff_adaptive.runs.trainer import Trainer
 
 Callback = Callable[[dict[str, Any]], object]
-_TOTALS = ("upload_bytes", "download_bytes", "entropy_coded_upload_bytes", "simulated_seconds")
+_TOTALS = (
+    "upload_bytes",
+    "download_bytes",
+    "frozen_download_bytes",
+    "entropy_coded_upload_bytes",
+    "simulated_seconds",
+)
 _FATES = ("asked", "unavailable", "failed", "late", "reported")
 
 
@@ -34,6 +41,7 @@ class Loop:
         self._evaluator = Evaluator(setup.trained, setup.loss, setup.metrics)
         self._scores: dict[str, Scores] = {}
         self._warned = False
+        self._noise = NoiseWatch(plan, setup.trainable_weights)
 
         self._progress = checkpoints.load(path, trainer.start(), console.say)
         done = self._progress.round
@@ -96,6 +104,9 @@ class Loop:
         number, settings = progress.round, self._setup.config.run
         values = logs.plain(played.metrics.by_name())
         self._warn_of_divergence(played.metrics.non_finite_clients, number)
+        noised = played.metrics.noised_mean_norm, played.metrics.noise_stddev
+        for warning in self._noise.after_round(number, *noised):
+            self._console.say(warning)
         if self._fates is not None:
             fates = {name: getattr(played.outcome, name) for name in _FATES}
             ids = self._setup.population.train.ids

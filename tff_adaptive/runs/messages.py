@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tff_adaptive.learning.settings import short_name
 from tff_adaptive.privacy.report import format_epsilon, opening_lines
-from tff_adaptive.runs import folder
+from tff_adaptive.runs import folder, noise_check
 from tff_adaptive.runs.config import DEFAULT_COHORT
 from tff_adaptive.runs.outputs import total_epsilon
 from tff_adaptive.runs.setup import Setup
@@ -37,13 +37,15 @@ def introduction(ready: Setup, path: Path) -> list[str]:
         )
     if ready.config.runtime.skip_masks:
         lines.append("Secure aggregation's masks are skipped. The sum and bytes are unchanged.")
-    trainable = sum(weight.shape.num_elements() for weight in model.trainable_weights)
+    trainable = ready.trainable_weights
     gpus = tf.config.list_physical_devices("GPU")
     return [
         *lines,
         f"Data: {len(population.train):,} clients with {len(population.train.y):,} training "
         f"examples {ready.task.describe_targets()}.",
         *ready.notes,
+        *ready.schedule.traffic.download.describe(),
+        *noise_check.before_training(plan, trainable),
         f"Training {model.name} ({trainable:,} trainable weights) with "
         f"{short_name(ready.config.client.algorithm)} on the {'GPU' if gpus else 'CPU'}: "
         f"{counted(plan.rounds, 'round')} of {counted(plan.clients_per_round, 'client')}, "

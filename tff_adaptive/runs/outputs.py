@@ -105,6 +105,8 @@ def write_summary(
         "rounds": progress.round,
         "seconds_per_round": statistics.median(seconds) if seconds else None,
         **progress.totals,
+        "frozen_weights": setup.schedule.traffic.download.frozen_weights,
+        "frozen_weight_bytes": setup.schedule.traffic.download.frozen_bytes,
         "weights_sha256": fingerprint.weights_sha256(setup.model.get_weights()),
         "data_sha256": record.fingerprints["data"],
         "model_sha256": record.fingerprints["model"],

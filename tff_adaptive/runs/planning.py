@@ -14,26 +14,12 @@ from tff_adaptive.privacy.settings import NO_DEPLOYMENT
 from tff_adaptive.runs import resuming
 from tff_adaptive.runs.config import DEFAULT_COHORT, Config
 from tff_adaptive.runs.folder import Record
-from tff_adaptive.secagg.session import Bounds, protocol_bytes
+from tff_adaptive.runs.traffic import Download, Traffic
+from tff_adaptive.secagg.session import Bounds
 
 # For simulated time, when --batch_size=0 leaves no public value.
 _NOMINAL_BATCH = 20
 _DESIGN = ("bands", "strategy", "preprocessing_noise_multiplier", "preprocessing_delta")
-
-
-@dataclasses.dataclass(frozen=True)
-class Traffic:
-    """The size of the model that a client downloads, and of the update that it sends."""
-
-    model_bytes: int
-    update_bytes: int
-    secure: Bounds | None
-
-    def of_round(self, reported: int, dropped: int) -> tuple[int, int]:
-        """Returns a round's bytes up and down. A client that drops out sends no update."""
-        started = reported + dropped
-        up, down = protocol_bytes(started, dropped, self.secure) if self.secure else (0, 0)
-        return reported * self.update_bytes + up, started * self.model_bytes + down
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +45,7 @@ def make_schedule(
     config: Config,
     population: Population,
     trainable: int,
-    model_bytes: int,
+    download: Download,
     record: Record | None,
     preprocessing: Mapping[str, Any] | None = None,
 ) -> Schedule:
@@ -81,13 +67,15 @@ def make_schedule(
 
     update_bytes = upload_bytes_per_client(draft(), trainable)
     examples = config.client.steps_per_round * (config.client.batch_size or _NOMINAL_BATCH)
-    work = Work(examples=examples, download_bytes=model_bytes, upload_bytes=update_bytes)
+    work = Work(
+        examples=examples, download_bytes=download.bytes_per_round, upload_bytes=update_bytes
+    )
     ids = population.train.ids.tolist()
     fleet = Fleet(config.participation, ids, work, config.data.reading_version)
     chances = _coarse_chances(fleet)
     drafted = draft(**chances)
     secure = mask_bounds(drafted) if drafted.secure_aggregation else None
-    traffic = Traffic(model_bytes, update_bytes, secure)
+    traffic = Traffic(download, update_bytes, secure)
 
     rounds = config.run.rounds or _rounds_bought(config, drafted, fleet, traffic)
     if record is not None:
@@ -126,11 +114,18 @@ def _rounds_bought(config: Config, plan: PrivacyPlan, fleet: Fleet, traffic: Tra
     started = max(1, round(plan.clients_per_round * fleet.start_chance))
     reported = round(started * (1 - fleet.dropout_chance / fleet.start_chance))
     reported = min(reported, plan.quorum or reported)
-    cost = sum(traffic.of_round(reported, started - reported)) / 1e6
-    rounds = math.floor(config.run.megabytes / cost + 1e-9)
+    cost = sum(traffic.of_round(reported, started - reported, new=started)) / 1e6
+
+    def different_clients(rounds: int) -> float:
+        if plan.sampling == "min_separation":  # It passes over recent clients, so this is a bound.
+            return min(plan.population, rounds * started)
+        return plan.population * (1 - (1 - started / plan.population) ** rounds)
+
+    budget = config.run.megabytes * 1e6
+    rounds = traffic.rounds_within(budget, reported, started - reported, different_clients)
     if not 1 <= rounds <= 10**6:
         raise UserError(
-            f"--megabytes={config.run.megabytes:g} buys {rounds} rounds at {cost:.3g} MB each. It "
-            "must buy from one to a million."
+            f"--megabytes={config.run.megabytes:g} buys {rounds} rounds, where the first takes "
+            f"{cost:.3g} MB. It must buy from one to a million."
         )
     return rounds

@@ -11,9 +11,10 @@ from tff_adaptive.runs.setup import Setup
 class RoundMetrics:
     """None stands for what this run does not measure.
 
-    The guarantee covers `clip_norm`, `noise_stddev` and `noised_clipped_fraction`, and no other.
+    The guarantee covers `clip_norm`, `noise_stddev` and those named `noised_`, and no other.
 
     Attributes:
+      frozen_download_bytes: The part of `download_bytes` that frozen weights take.
       optimizer: Means over clients of AdaBound's bounds, and of the shares of weights at them.
       scalars: Means over clients of the algorithm's own scalars.
     """
@@ -24,21 +25,27 @@ class RoundMetrics:
     non_finite_clients: int
     upload_bytes: int
     download_bytes: int
+    frozen_download_bytes: int | None = None
     entropy_coded_upload_bytes: int | None = None
     abandoned: bool | None = None
     clip_norm: float | None = None
     noise_stddev: float | None = None
     noised_clipped_fraction: float | None = None
+    noised_mean_norm: float | None = None
     update_norm: float | None = None
     clipped_fraction: float | None = None
     optimizer: dict[str, float] = dataclasses.field(default_factory=dict)
     scalars: dict[str, float] = dataclasses.field(default_factory=dict)
 
     @staticmethod
-    def of(setup: Setup, measured: Any, outcome: Outcome, abandoned: bool) -> "RoundMetrics":
-        """Reads the measurements of the learning process."""
+    def of(
+        setup: Setup, measured: Any, outcome: Outcome, abandoned: bool, new: int
+    ) -> "RoundMetrics":
+        """Reads the learning process's measurements. `new` clients were in their first round."""
         work, plan, clients = measured["client_work"], setup.schedule.plan, len(outcome.reported)
-        upload, download = setup.schedule.traffic.of_round(clients, len(outcome.dropped))
+        traffic, dropped = setup.schedule.traffic, len(outcome.dropped)
+        upload, download = traffic.of_round(clients, dropped, new)
+        frozen = traffic.download.frozen_bytes_sent(clients + dropped, new)
         anyone_trained = clients and not abandoned
         return RoundMetrics(
             train_loss=work["train"]["loss"],
@@ -47,7 +54,9 @@ class RoundMetrics:
             non_finite_clients=work["non_finite_clients"],
             upload_bytes=upload,
             download_bytes=download,
+            frozen_download_bytes=frozen if traffic.download.frozen_bytes else None,
             abandoned=abandoned if plan.secure_aggregation else None,
+            noised_mean_norm=measured["mean_norm"] if plan.is_private else None,
             optimizer=dict(work["optimizer"]) if anyone_trained else {},
             scalars=dict(work.get("scalars", {})) if anyone_trained else {},
             **_of_aggregator(setup, measured["aggregator"], clients, upload),

@@ -28,6 +28,7 @@ from tff_adaptive.runs.features import FrozenFeatures
 from tff_adaptive.runs.folder import Record
 from tff_adaptive.runs.planning import Schedule, design_of, make_schedule
 from tff_adaptive.runs.starting_model import StartingModel, starting_model
+from tff_adaptive.runs.traffic import Download
 from tff_adaptive.tasks import objectives
 from tff_adaptive.tasks.task import Task
 from tff_adaptive.tasks.wiring import WiredModel
@@ -86,6 +87,10 @@ class Setup:
         return self.start.wired.task
 
     @property
+    def trainable_weights(self) -> int:
+        return sum(weight.shape.num_elements() for weight in self.model.trainable_weights)
+
+    @property
     def has_private_aggregator(self) -> bool:
         """Whether updates go through the plan's aggregator, with or without noise."""
         return _other_aggregator(self.config, self.own_algorithm) is None
@@ -110,8 +115,7 @@ def set_up(config: Config, population: Population, code: Code, record: Record | 
     with user_code.blaming("The model or its loss fails in training"):
         trace = Trace(start.wired, loss)
     trainable = sum(weight.shape.num_elements() for weight in model.trainable_weights)
-    model_bytes = sum(weight.shape.num_elements() * weight.dtype.size for weight in model.weights)
-    schedule = make_schedule(config, population, trainable, model_bytes, record)
+    schedule = make_schedule(config, population, trainable, Download.of(model, config), record)
     plan = schedule.plan
 
     with contextlib.ExitStack() as stack:
@@ -203,6 +207,7 @@ def _process(
         algorithm,
         plan=schedule.plan if algorithm.aggregator is None else None,
         steps_per_round=client.steps_per_round if client.bound_clock == "global" else 0,
+        download_bits=config.server.download_bits,
         _feed=feed,
     )
 

@@ -22,6 +22,7 @@ from tff_adaptive.runs.planning import mask_bounds
 from tff_adaptive.runs.round_metrics import RoundMetrics
 from tff_adaptive.runs.selection import Selection
 from tff_adaptive.runs.setup import Setup
+from tff_adaptive.runs.traffic import Newcomers
 from tff_adaptive.runtime.choice import running_on
 from tff_adaptive.runtime.cohort import Cohort
 from tff_adaptive.secagg.session import RoundAbandoned
@@ -86,6 +87,7 @@ class Trainer:
     ) -> None:
         self._select = select or selection_of(setup)
         self._setup, self.process = setup, setup.process
+        self._newcomers = Newcomers(select or selection_of(setup), len(setup.population.train))
         self._inputs = inputs or ClientInputs(setup.population.train, setup.features)
 
     @contextlib.contextmanager
@@ -137,7 +139,9 @@ class Trainer:
                 abandoned = True
         if abandoned:  # It still adds noise, is charged, and is never retried.
             state, measured = self.process.next(state, Cohort(self._inputs, []))
-        metrics = RoundMetrics.of(self._setup, measured, outcome, abandoned)
+        sent_once = self._setup.schedule.traffic.download.sent_once
+        new = self._newcomers.count(number, outcome) if sent_once else 0
+        metrics = RoundMetrics.of(self._setup, measured, outcome, abandoned, new)
         return Round(state, outcome, metrics, time.perf_counter() - began)
 
     def _key(self, *purpose: str | int) -> np.ndarray:

@@ -12,7 +12,7 @@ from tff_adaptive.privacy.accounting import round_up
 from tff_adaptive.sweep import measures, values
 from tff_adaptive.sweep.runs import FINISHED
 from tff_adaptive.sweep.standings import Outcome, Standing, measures_of
-from tff_adaptive.text_tables import one_line
+from tff_adaptive.text_tables import as_spreadsheet_text
 
 _OF_A_TRIAL = ("epsilon", "delta", "noise_multiplier", "rounds", "megabytes", "seconds_per_round")
 _MISSING = "-"
@@ -71,9 +71,7 @@ def _write_csv(path: Path, rows: Sequence[dict[str, Any]]) -> None:
 def _cell(value: Any) -> str:
     if value is None or values.is_number(value):
         return "" if value is None else values.shown(value)
-    text = one_line(values.shown(value))
-    # A spreadsheet would run it as a formula.
-    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
+    return as_spreadsheet_text(values.shown(value))
 
 
 def results_table(standings: Sequence[Standing]) -> list[list[str]]:
