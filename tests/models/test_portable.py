@@ -13,7 +13,9 @@ import pytest
 import tensorflow as tf
 
 from tff_adaptive.models import architectures, storage
+from tff_adaptive.models import text as text_models
 from tff_adaptive.models.origin import read_origin
+from tff_adaptive.tokens import CHARACTERS
 
 layers = tf.keras.layers
 IN_KERAS_3 = """
@@ -56,9 +58,14 @@ def built_in(name, shape=(28, 28, 1)):
     return lambda: getattr(architectures, name)(shape, 10)
 
 
+def for_text(name, per_token):
+    return lambda: getattr(text_models, name)((6,), 10, CHARACTERS, per_token)
+
+
 MODELS = {name: built_in(name) for name in ("mlp", "cnn", "small_cnn", "fixed_cnn")}
 MODELS["fixed_cnn_enlarging"] = built_in("fixed_cnn", (12, 12, 3))
 MODELS["fixed_cnn_shrinking"] = built_in("fixed_cnn", (32, 32, 1))
+MODELS |= {f"text_{name}_{n}": for_text(name, n) for name in ("ngram", "lstm") for n in (0, 1)}
 MODELS |= {"text": text, "convolutions": convolutions, "nested": nested}
 
 
@@ -71,7 +78,9 @@ def saved(tmp_path_factory):
         for weight in model.weights if name == "nested" else model.trainable_weights:
             weight.assign_add(rng.normal(0, 0.03, weight.shape).astype(np.float32))
         x = rng.random((3, *model.input_shape[1:]), np.float32)
-        x = (9 * x).astype(np.int32) if name == "text" else x
+        x = (9 * x).astype(np.int32) if name.startswith("text") else x
+        if name.startswith("text_"):
+            x[0, 3:] = 0  # Padding.
         np.savez(folder / f"{name}.npz", x=x, logits=model(x).numpy())
         storage.save(model, folder / f"{name}.keras", {"name": name})
     return folder

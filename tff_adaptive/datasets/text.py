@@ -10,7 +10,7 @@ from tff_adaptive.datasets.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.problems import warn
 from tff_adaptive.tables import numerals
-from tff_adaptive.tables.text import open_text
+from tff_adaptive.tables.text import read_text
 from tff_adaptive.tokens import (
     BEGIN,
     CHARACTERS,
@@ -37,13 +37,13 @@ def read_vocabulary(flag: str) -> Vocabulary:
         return CHARACTERS
     source, words = f"--vocabulary={flag}", {}
     try:
-        file = open_text(Path(flag).expanduser(), source)
+        lines = read_text(Path(flag).expanduser(), source).split("\n")
     except OSError as error:
         raise UserError(
             f"{source} cannot be read: {error.strerror}. Give characters, or a text file with one "
             "word on each line."
         ) from None
-    for number, line in enumerate(file, 1):
+    for number, line in enumerate(lines, 1):
         word, *rest = normalized(line).split() or [""]
         if not all(map(numerals.is_number, rest)) or "\0" in word:
             raise UserError(

@@ -47,15 +47,13 @@ def lstm(
     input_shape: Shape, num_classes: int, vocabulary: Vocabulary, per_token: bool
 ) -> tf.keras.Model:
     """The Shakespeare model of Reddi et al. 2021: embeddings of 8, and two LSTMs of 256 units."""
-    stack = [
-        layers.Input(input_shape),
-        # Padding comes last, so it only matters to the state at the very end.
-        layers.Embedding(len(vocabulary), 8, mask_zero=not per_token),
-        layers.LSTM(256, kernel_initializer="he_normal", return_sequences=True),
-        layers.LSTM(256, kernel_initializer="he_normal", return_sequences=per_token),
-        layers.Dense(num_classes),
-    ]
-    return tf.keras.Sequential(stack, name="lstm")
+    tokens = layers.Input(input_shape)
+    states = layers.Embedding(len(vocabulary), 8)(tokens)
+    for _ in range(2):
+        states = layers.LSTM(256, kernel_initializer="he_normal", return_sequences=True)(states)
+    if not per_token:
+        states = _pooled(states, tokens, len(vocabulary), 1.0)
+    return tf.keras.Model(tokens, layers.Dense(num_classes, name="logits")(states), name="lstm")
 
 
 def check_causal(model: WiredModel, label: str) -> None:
@@ -90,13 +88,19 @@ def _ngram(
         embedded.append(layers.Rescaling(scale)(table(row)))
     features = layers.Add()(embedded)
     if not per_token:
-        # The mean is over all positions, of which padding gives zeros.
-        weights = np.sqrt(input_shape[0]) * (np.arange(vocabulary_size) != PAD)
-        features = layers.Multiply()([features, _looked_up(weights, tokens)])
-        features = layers.GlobalAveragePooling1D()(features)
+        features = _pooled(features, tokens, vocabulary_size, np.sqrt(input_shape[0]))
     start = tf.keras.initializers.VarianceScaling(1.0, "fan_in", "untruncated_normal")
     logits = layers.Dense(num_classes, kernel_initializer=start, name="logits")(features)
     return tf.keras.Model(tokens, logits, name=name)
+
+
+def _pooled(features: Any, tokens: Any, vocabulary_size: int, scale: float) -> Any:
+    """Returns `scale` times the mean over all positions, of which padding gives zeros.
+
+    Keras's own masks would do, but Keras 3 does not pass them through the same layers.
+    """
+    weights = _looked_up(scale * (np.arange(vocabulary_size) != PAD), tokens)
+    return layers.GlobalAveragePooling1D()(layers.Multiply()([features, weights]))
 
 
 def _hashes(tokens: Any, vocabulary_size: int, buckets: Sequence[int]) -> list[Any]:

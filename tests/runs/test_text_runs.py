@@ -1,0 +1,83 @@
+"""Whole runs on text: private, compressed, interrupted, resumed and evaluated."""
+
+import json
+
+import numpy as np
+import pytest
+
+from tff_adaptive import Population, train
+from tff_adaptive.cli import evaluate
+
+WORDS = ["one", "two", "three", "four", "five"]
+
+
+@pytest.fixture(scope="module")
+def counting(tmp_path_factory):
+    """A run on texts that count up to five. All but a text's first word can be predicted."""
+    folder, rng = tmp_path_factory.mktemp("text"), np.random.default_rng(0)
+    lines = [f"u{i % 50},{' '.join(WORDS[rng.integers(2) :])}" for i in range(300)]
+    (folder / "data.csv").write_text("\n".join(["user,text", *lines]))
+    (folder / "words.txt").write_text("\n".join(WORDS))
+    flags = {"data": folder / "data.csv", "task": "next_token", "sequence_length": 6, "rounds": 4}
+    flags |= {"algorithm": "fedavg", "max_client_examples": 3, "compression_bits": 8, "seed": 1}
+    flags |= {"noise_multiplier": 0.1, "output_dir": folder / "run", "verbose": False}
+
+    def interrupt(line):
+        if line["round"] == 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train(**flags, vocabulary=folder / "words.txt", callback=interrupt)
+    (folder / "words.txt").write_text("\n".join(WORDS[::-1]))
+    with pytest.raises(ValueError, match="has changed since"):
+        train(output_dir=folder / "run", resume=True)
+    (folder / "words.txt").unlink()
+    (folder / "moved.txt").write_text("\n".join(WORDS))
+    result = train(output_dir=folder / "run", resume=True, vocabulary=folder / "moved.txt")
+    (folder / "moved.txt").unlink()
+    return result
+
+
+def test_next_words_are_learned(counting):
+    summary = counting.summary
+    assert summary["rounds"] == 4 and summary["test_baseline_accuracy"] < 0.25
+    assert 0.75 < summary["test_accuracy"] < 1
+    assert summary["test_perplexity"] < summary["test_baseline_perplexity"]
+
+
+def test_evaluation_needs_only_the_models_own_vocabulary(counting, tmp_path, capsys):
+    (tmp_path / "new.jsonl").write_text('{"user": 1, "said": "six"}\n' * 2)
+    evaluate._evaluate([f"--run_dir={counting.output_dir}"])
+    report = json.loads((counting.output_dir / "evaluation" / "evaluation.json").read_text())
+    assert report["accuracy"] == counting.summary["test_accuracy"]
+    assert set(" ".join(report["samples"]).split()) <= set(WORDS) and any(report["samples"])
+    assert repr(report["samples"][0]) in capsys.readouterr().out
+    assert (counting.output_dir / "evaluation" / "tokens.png").stat().st_size
+
+    other = [f"--data={tmp_path / 'new.jsonl'}", f"--output_dir={tmp_path}"]
+    evaluate._evaluate([f"--run_dir={counting.output_dir}", *other])
+    report = json.loads((tmp_path / "evaluation.json").read_text())
+    assert (report["tokens"], report["accuracy"], report["unknown_rate"]) == (2, 0, 1)
+
+
+def test_a_warm_start_needs_the_same_vocabulary(counting, tmp_path):
+    data = counting.output_dir.parent / "data.csv"
+    flags = {"data": data, "task": "next_token", "sequence_length": 6, "output_dir": tmp_path}
+    with pytest.raises(ValueError, match="do not have the same vocabulary"):
+        train(**flags, initial_model=counting.output_dir)
+    with pytest.raises(ValueError, match="--model=mlp is not for text"):
+        train(**flags, model="mlp")
+
+
+@pytest.fixture(scope="module")
+def moods(tmp_path_factory):
+    rng = np.random.default_rng(0)
+    labels = rng.choice(["good", "bad"], 400)
+    texts = [f"{rng.choice(['so', 'a very', 'it is'])} {label}!" for label in labels]
+    data = Population.from_arrays(texts, labels, np.arange(400) % 40, sequence_length=16)
+    flags = {"algorithm": "fedavg", "rounds": 3, "noise_multiplier": 0.1, "seed": 1}
+    return train(data=data, **flags, output_dir=tmp_path_factory.mktemp("run"), verbose=False)
+
+
+def test_texts_are_classified(moods):
+    assert moods.summary["test_accuracy"] > 0.95 and moods.summary["test_auc"] > 0.99
