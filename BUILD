@@ -37,7 +37,7 @@ py_library(
             [
                 "bin/*.py",
                 "docs/*.md",
-                "examples/*",
+                "examples/**",
                 "pyproject.toml",
                 "requirements/*",
                 "scripts/*",

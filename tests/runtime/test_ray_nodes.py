@@ -71,6 +71,7 @@ def test_a_node_lost_in_mid_round_leaves_the_local_weights(
         return tff_adaptive.train(
             data=str(drivers_files / "data.npz"),
             model=f"{drivers_files}/model.py:build",
+            algorithm=f"{Path(__file__).parents[2]}/examples/algorithms/blur_lus.py:blur_lus",
             rounds=2,
             clients_per_round=30,
             sampling="fixed",

@@ -55,6 +55,8 @@ def check(
             reasons |= dict.fromkeys(names, f"as the algorithm has its own {field}")
     if ready.features is None:
         reasons["feature_cache_mb"] = "as the model has no frozen feature extractor"
+    if not ready.model.non_trainable_weights:
+        reasons["frozen_weights"] = "as the model has no frozen weights"
     reasons |= more or {}
     return warnings([name for name, value in typed.items() if value is not None], reasons)
 
