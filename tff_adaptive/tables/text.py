@@ -1,6 +1,5 @@
 """A file's bytes as text, and as JSON."""
 
-import io
 import itertools
 import json
 import re
@@ -33,11 +32,6 @@ def read_text(path: Path, source: str) -> str:
     if not decoded.encoding.startswith(("utf", "ascii")):
         warn(f"{source} was read as Western European text. If it is not, save it as UTF-8.")
     return str(decoded).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def open_text(path: Path, source: str) -> io.StringIO:
-    """Returns `read_text`'s text as a file."""
-    return io.StringIO(read_text(path, source))
 
 
 def beginning(path: Path) -> str:
