@@ -15,6 +15,7 @@ from .optimizers.tff_adabound import build_adabound as build_adabound
 from .participation.fleet import build_fleet as build_fleet
 from .privacy.plan import PrivacyPlan as PrivacyPlan
 from .runs.api import train as train
+from .runs.prediction import predict as predict
 from .runtime.local import set_local_execution_context as set_local_execution_context
 
 __version__: str

@@ -203,7 +203,7 @@ def test_the_hash_sees_every_difference():
     ("arguments", "message"),
     [
         (dict(y=[0, 0.5]), r"y\[1\]: the label is 0.5"),
-        (dict(y=[0, np.nan]), r"y\[1\]: the label is missing"),
+        (dict(y=[np.nan, np.nan]), "No example of from_arrays has a label"),
         (dict(y=[0, np.inf]), r"y\[1\]: the label is .*inf"),
         (dict(y=[0]), "2 rows of 'x' but 1 of 'y'"),
         (dict(y=[[1, 1], [0, 1]]), "one number or name"),
@@ -271,9 +271,18 @@ def test_the_real_share_is_told_and_not_published(caplog):
 
 def test_flags_that_had_no_effect(load, tmp_path):
     (tmp_path / "t.csv").write_text("user,a,label\nu,1,0\nu,2,1\n")
+    of_text = {"vocabulary", "sequence_length"}
     of_images = {"polarity", "orientation", "pixel_range", "image_shape"}
-    assert set(load(tmp_path / "t.csv").unused_flags) == {*of_images, "sheet"}
+    assert set(load(tmp_path / "t.csv").unused_flags) == {*of_images, *of_text, "sheet"}
     np.savez(tmp_path / "t.npz", images=np.ones((2, 4, 4)), y=[0, 1], user=[1, 1], is_test=[0, 1])
     unused = load(tmp_path / "t.npz").unused_flags
-    assert set(unused) == {"sheet", "decimal_mark", "test_fraction", "test_by", "split_seed"}
+    assert set(unused) == {
+        *of_text,
+        "categorical_columns",
+        "sheet",
+        "decimal_mark",
+        "test_fraction",
+        "test_by",
+        "split_seed",
+    }
     assert unused["test_fraction"] == "on data that has its own test split"

@@ -113,7 +113,7 @@ def test_same_as_the_arrays(form, read):
 
 
 def test_batches_of_any_size_agree(read, monkeypatch):
-    monkeypatch.setattr("tff_adaptive.datasets.readers.grids._BLOCK_CELLS", 1)
+    monkeypatch.setattr("tff_adaptive.datasets.readers.table._BLOCK_CELLS", 1)
     remarks = each_line(lambda i, line: line + (',"two\nlines"' if i == 2 else ",note"))
     wanted = Population.from_arrays(X, Y, IDS).sha256
     assert read(remarks, ignore_columns=("note",)).sha256 == read(GERMAN).sha256 == wanted
@@ -123,14 +123,10 @@ def test_batches_of_any_size_agree(read, monkeypatch):
 
 BROKEN = [
     (CLEAN.replace("52", "fifty"), "table, line 4, column 'age': 'fifty' is not a number"),
-    (CLEAN.replace("52", ""), "line 4, column 'age': the value is missing"),
-    (CLEAN.replace("52", "NaN"), "line 4, column 'age': the value is missing"),
     (CLEAN.replace("52", "1e39"), "line 4, column 'age'.*finite"),
     ("\n\n" + CLEAN.replace("-3,2", "-3,2.5"), "line 6, column 'label': the label is 2.5"),
     (GERMAN.replace("-3;2", "-3;2,5"), "line 4, column 'label': the label is 2.5"),
-    (CLEAN.replace("-3,2", "-3"), "line 4, column 'label': the label is missing"),
-    (CLEAN.replace("-3,2", "-3,?"), "line 4, column 'label'.*'\\?'"),
-    (CLEAN.replace("-3,2", "-3,NA"), "line 4, column 'label'.*'NA'"),
+    (CLEAN.replace("-3,2", "-3,inf"), "line 4, column 'label'.*'inf'"),
     (CLEAN.replace("7,52", ",52"), "line 4, column 'client': the client id is missing"),
     (CLEAN.replace("-3,2", "-3,2,9"), "line 4 has 5 cells"),
     (CLEAN.replace("7,52", '"7,52'), "line 4: a quotation mark is never closed"),
@@ -156,7 +152,6 @@ BROKEN = [
     (BODY, "no header.*--label_column=4"),
     ("just some words", "no examples|not a table"),
     (json.dumps(RECORDS)[:-9], r"line 1, column \d+ is not valid JSON"),
-    (json.dumps([*RECORDS, {"client": 1, "label": 0}]), "example 7, column 'age'.*missing"),
     (json.dumps({"x": [[1, 2], [3]], "y": [0, 1]}), "example 2, column 'x': the shape"),
     (json.dumps({"x": [[1], [3]], "y": [0]}), "2 of 'x', 1 of 'y'"),
     (json.dumps({"users": ["a"], "user_data": {}}), "'a', who is not in user_data"),
@@ -223,11 +218,13 @@ def test_public_scaling_constants(read):
 
 @pytest.mark.parametrize("as_json", [False, True])
 def test_every_bad_column_is_named_at_once(as_json, read):
-    rows = [dict(user="u", wood="oak", width=w, depth=1, label=y) for w, y in ((1, ""), ("?", 1))]
+    cells = [("u", 1, 2), ("", "oak", 3), ("u", 2, "wide")]
+    rows = [dict(user=user, wood=wood, width=w, depth=1, label=1) for user, wood, w in cells]
     lines = [",".join(rows[0]), *(",".join(map(str, row.values())) for row in rows)]
     with pytest.raises(UserError) as error:
         read(json.dumps(rows) if as_json else "\n".join(lines))
-    assert re.findall(r"column '(\w+)'", str(error.value)) == ["label", "wood", "width"]
+    assert re.findall(r"column '(\w+)'", str(error.value)) == ["user", "wood", "width"]
+    assert str(error.value).endswith("--categorical_columns=wood,width")
 
 
 def test_text_that_is_not_latin_keeps_its_letters(read):

@@ -11,7 +11,7 @@ from tff_adaptive.audit.settings import AuditSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.files import write_text
 from tff_adaptive.keys import derive_key, generator
-from tff_adaptive.runs import folder, typed_flags
+from tff_adaptive.runs import folder, preparation, typed_flags
 from tff_adaptive.runs.api import population_of, remove_if_empty, without_objects
 from tff_adaptive.runs.config import Config
 from tff_adaptive.runs.console import Console
@@ -47,6 +47,7 @@ def audit(
         path = _claimed_folder(config.run.output_dir, stack)
         if population is None:
             population = population_of(config.data)
+        config = preparation.with_table_defaults(config, given, population)
         canaries = settings.canaries_among(len(population.train))
 
         # TensorFlow takes seconds to load, so every mistake that can be is caught above.

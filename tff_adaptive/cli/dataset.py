@@ -123,7 +123,8 @@ def _convert(
         export.write_npz(population, path, compress=settings.compress)
     print(*population.notes, f"SHA-256 of the content: {population.sha256}", sep="\n")
     examples = sum(len(clients.y) for clients in population.splits.values())
+    task = "alone" if data.task == "classification" else f"and --task={data.task}"
     print(
         f"Saved {len(population.train):,} clients and {examples:,} examples to {path}. Load it "
-        "with --data alone: the other data flags have been applied."
+        f"with --data {task}: the other data flags have been applied."
     )

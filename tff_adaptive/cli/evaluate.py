@@ -14,6 +14,7 @@ from tff_adaptive.problems import warn
 from tff_adaptive.runs import folder
 from tff_adaptive.runs.api import population_of
 from tff_adaptive.runs.config import with_earlier_defaults
+from tff_adaptive.runs.prediction import columns_of
 from tff_adaptive.settings import Settings, declarations, setting
 
 USAGE = """
@@ -80,8 +81,7 @@ def _evaluate(argv: list[str]) -> None:
     population = population_of(
         command.build(DataSettings, stored | given),
         hold_out=own_data or personal.personalize or settings.split is not None,
-        feature_names=origin.get("feature_names", ()),
-        vocabulary=origin.get("vocabulary", ()),
+        **columns_of(origin),
     )
     summary = folder.read_json(path / folder.SUMMARY) if (path / folder.SUMMARY).exists() else {}
     if own_data and summary.get("data_sha256", population.sha256) != population.sha256:

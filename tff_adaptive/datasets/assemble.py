@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from tff_adaptive import limits
-from tff_adaptive.datasets import conventions, ordering, partition, splits, suspects
+from tff_adaptive.datasets import conventions, ordering, partition, splits, suspects, targets
 from tff_adaptive.datasets.clients import Clients
 from tff_adaptive.datasets.examples import SPLITS, TEST, TRAIN, VALIDATION, Examples, Names
 from tff_adaptive.datasets.inputs import Inputs
-from tff_adaptive.datasets.settings import DataSettings
+from tff_adaptive.datasets.settings import READING, DataSettings
 from tff_adaptive.errors import UserError
 
 _OF_IMAGES = ("pixel_range", "polarity", "orientation")
@@ -20,6 +20,7 @@ _NEEDS = {
     "label_column": "on data without named columns or arrays",
     "ignore_columns": "on data without named columns or arrays",
     "decimal_mark": "on data that is not a text table or a workbook",
+    "categorical_columns": "on data that is not a table",
     "sheet": "on data that is not a workbook",
     "vocabulary": "on data that is not raw text",
     "sequence_length": "on data that is not raw text",
@@ -41,7 +42,9 @@ def assemble(
     x, notes = inputs.finish()
     notes = [*examples.notes, *notes]
     names = tuple(inputs.feature_names) if x.shape[1:] == (len(inputs.feature_names),) else ()
-    suspects.warn_of_inputs(x, names)
+    if (rows := targets.labelled_rows(examples, source)) is not None:
+        x, examples = _take(x, rows), targets.only(examples, rows)
+    suspects.warn_of_inputs(x, names, inputs.categories)
     unused = {flag: words for flag, words in _NEEDS.items() if flag not in inputs.consulted}
     if inputs.vocabulary:
         unused |= dict.fromkeys(_NOT_OF_TEXT, "on text")
@@ -54,8 +57,11 @@ def assemble(
             x, examples.transposed, inputs.conventional, settings
         )
         notes += said
-    y, class_names, said = conventions.class_numbers(examples, x.shape[1:], source)
-    notes += said
+    if settings.has_targets:
+        y, class_names = targets.as_rows(examples, source)
+    else:
+        y, class_names, said = conventions.class_numbers(examples, x.shape[1:], source)
+        notes += said
     suspects.warn_of_twins(class_names, "classes")
     split = np.zeros(len(y), np.int8) if examples.split is None else examples.split.copy()
     clients = examples.clients
@@ -70,7 +76,7 @@ def assemble(
         split[:] = TRAIN
         notes.append("The data has no training split, so the splits that it names were ignored.")
 
-    keys = ordering.content_keys(x, y)
+    keys = ordering.content_keys(ordering.input_hashes(x, inputs.categories), y)
     given = clients
     clients, simulated, said = _clients(given, y, split, keys, settings)
     notes += said
@@ -104,6 +110,10 @@ def assemble(
         unused_flags=unused,
         task=settings.task,
         vocabulary=inputs.vocabulary,
+        categories=inputs.categories,
+        reading={name: getattr(settings, name) for name in READING}
+        | {"has_images": x.dtype == np.uint8}
+        | ({"polarity": "keep"} if conventions.LEFT_DARK in notes else {}),
     )
 
 

@@ -18,7 +18,7 @@ class Clients:
 
     Attributes:
         x: uint8 images `(N, H, W, C)`, float32 features `(N, ...)`, or int32 tokens `(N, L)`.
-            May be memory-mapped.
+            May be memory-mapped. A gap in a table is NaN.
         y: int32 class numbers `(N,)`, or a row of targets for each example `(N, K)`.
         offsets: int64, one longer than `ids`.
         ids: The clients' names, sorted.

@@ -10,6 +10,7 @@ from tff_adaptive import limits
 from tff_adaptive.datasets.examples import Examples, Names
 from tff_adaptive.datasets.settings import DataSettings
 from tff_adaptive.errors import UserError
+from tff_adaptive.problems import warn
 from tff_adaptive.tables.names import listed
 
 DIGITS = tuple(string.digits)
@@ -17,8 +18,13 @@ EMNIST_CLASSES = tuple(string.digits + string.ascii_uppercase + string.ascii_low
 _NUMBER = re.compile(r"[+-]?(\d{1,30}\.?\d{0,30}|\.\d{1,30})([eE][+-]?\d{1,2})?", re.ASCII)
 _NO_NUMBER = re.compile(r"na|nan|none|null|[+-]?inf(inity)?|totals?|[-.]+|#\w+[!?]", re.IGNORECASE)
 _BLACK = 16
+LEFT_DARK = (
+    "The images have black corners, but this file's layout says that 255 is background, so they "
+    "were left alone (--polarity=invert overrides this)."
+)
 # Whole numbers from here on are codes, such as years or prices, unless most of them are in use.
 _SPARSE = 1000
+_FEWEST_CONTINUOUS = 20
 
 
 def upright_on_white(
@@ -28,10 +34,7 @@ def upright_on_white(
     notes = []
     dark = settings.polarity == "auto" and x.shape[3] == 1 and _corners_are_black(x)
     if dark and conventional:
-        notes.append(
-            "The images have black corners, but this file's layout says that 255 is background, "
-            "so they were left alone (--polarity=invert overrides this)."
-        )
+        notes.append(LEFT_DARK)
     elif dark or settings.polarity == "invert":
         limits.check_memory("Inverting the images", x.nbytes)
         x = np.invert(np.asarray(x))
@@ -64,10 +67,12 @@ def class_numbers(
     if not isinstance(examples.labels, Names):
         return examples.labels, examples.class_names or (), []
     texts = examples.labels.values.tolist()
+    words = [text for text in texts if not _NUMBER.fullmatch(text)]
+    if not words and examples.class_names is None:
+        _check_not_continuous(_whole_numbers(texts, examples), source)
     limits.check(source, "different labels", len(texts), limits.CLASSES)
     limits.check(source, "class names", len(examples.class_names or ()), limits.CLASSES)
     names, notes = examples.class_names, []
-    words = [text for text in texts if not _NUMBER.fullmatch(text)]
     if 0 < len(words) < len(texts) and all(_NO_NUMBER.fullmatch(word) for word in words):
         raise UserError(
             f"{_first_place(examples, words[0])}: the label is {words[0]!r}, among labels that "
@@ -112,10 +117,23 @@ def _whole_numbers(texts: list[str], examples: Examples) -> list[int]:
         if number != int(number):
             raise UserError(
                 f"{_first_place(examples, text)}: the label is "
-                f"{text}. Labels are whole numbers or names of classes: check "
-                "--label_column, or group the values into classes."
+                f"{text}. Classes are whole numbers or names. To predict a number, give "
+                "--task=regression. Otherwise check --label_column."
             )
     return [int(number) for number in numbers]
+
+
+def _check_not_continuous(numbers: list[int], source: str) -> None:
+    """Class numbers start near 0 and skip few values. Prices, years and ages do not."""
+    if len(numbers) >= _FEWEST_CONTINUOUS and max(map(abs, numbers)) > 1.2 * len(numbers):
+        message = (
+            f"The labels of {source} are {len(numbers):,} different numbers from {min(numbers):,} "
+            f"to {max(numbers):,}, each taken for a class. They look continuous: to predict a "
+            "number, give --task=regression."
+        )
+        if len(numbers) > limits.CLASSES:
+            raise UserError(message)
+        warn(message)
 
 
 def _first_place(examples: Examples, label: str) -> str:

@@ -1,7 +1,7 @@
 """Statistics and plots with which to check that data was read right."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,10 +44,14 @@ def summary(population: Population) -> Iterator[str]:
         yield from describe_text.input_lines(population)
     else:
         size = " by ".join(f"{side:,}" for side in shape)
-        yield f"Inputs: {size} features, from {train.x.min():g} to {train.x.max():g}"
+        coded = list(population.categories)
+        numbers = np.delete(train.x, coded, 1) if coded else train.x
+        yield f"Inputs: {size} features{_range_of(numbers)}"
+        yield from _column_lines(population)
     yield f"Clients: {len(train):,}{' (simulated)' * population.simulated_clients}"
     if population.task != "next_token":
-        yield f"Classes: {population.num_classes:,}"
+        kind = {"regression": "Targets", "multilabel": "Labels"}.get(population.task, "Classes")
+        yield f"{kind}: {population.num_classes:,}"
     yield ""
     yield f"{'split':<12}{'clients':>10}{'examples':>13}   examples per client: min, median, max"
     for name, clients in population.splits.items():
@@ -57,7 +61,15 @@ def summary(population: Population) -> Iterator[str]:
     if population.task == "next_token":
         return
 
-    counts = np.bincount(train.y, minlength=population.num_classes)
+    if population.task == "regression":
+        yield ""
+        for name, values in zip(population.class_names, train.y.T.astype(float), strict=True):
+            yield (
+                f"{printable(name)}{_range_of(values)}, with mean {values.mean():g} and standard "
+                f"deviation {values.std():g}"
+            )
+        return
+    counts = _class_counts(population)
     each = [f"{printable(n)}: {c:,}" for n, c in zip(population.class_names, counts, strict=True)]
     more = len(each) - _MOST_NAMED_CLASSES
     yield ""
@@ -67,6 +79,8 @@ def summary(population: Population) -> Iterator[str]:
     for start in range(0, len(each), 96 // width):
         yield "  " + "".join(e.ljust(width) for e in each[start : start + 96 // width]).rstrip()
 
+    if train.y.ndim > 1:
+        return
     entropies, shares = label_entropies(train), counts[counts > 0] / counts.sum()
     yield ""
     yield (
@@ -79,15 +93,57 @@ def summary(population: Population) -> Iterator[str]:
     )
 
 
+def _range_of(values: np.ndarray) -> str:
+    known = values[~np.isnan(values)] if np.isnan(values.min(initial=0)) else values
+    return f", from {known.min():g} to {known.max():g}" if known.size else ""
+
+
+def _column_lines(population: Population) -> Iterator[str]:
+    """Yields a line for each of a table's columns that has categories or gaps."""
+    if len(population.input_shape) == 1:
+        gaps = np.isnan(population.train.x).mean(axis=0)
+        special = sorted({*population.categories, *np.flatnonzero(gaps).tolist()})
+        for i in special[:_MOST_NAMED_CLASSES]:
+            names = population.categories.get(i)
+            kind = "numbers" if names is None else f"{len(names):,} categories"
+            name = population.feature_names[i] if population.feature_names else str(i + 1)
+            yield f"  {printable(name)}: {kind}" + f", {gaps[i]:.1%} gaps" * bool(gaps[i])
+
+
+def _class_counts(population: Population) -> np.ndarray:
+    y = population.train.y
+    if y.ndim > 1:
+        return np.count_nonzero(y, axis=0)
+    return np.bincount(y, minlength=population.num_classes)
+
+
+def _label_text(population: Population, label: np.ndarray) -> str:
+    if population.task == "regression":
+        return ", ".join(f"{value:.5g}" for value in label)
+    own = np.flatnonzero(label) if label.ndim else [label]
+    return "|".join(population.class_names[i] for i in own)
+
+
+def _cell_text(population: Population, column: int, value: float) -> str:
+    names = population.categories.get(column)
+    if np.isnan(value):
+        return ""
+    return f"{value:.5g}" if names is None else printable(names[int(value)], 12)
+
+
 def client_lines(clients: Clients, *, every: bool) -> Iterator[str]:
     """Yields a table of the first clients' sizes and label entropies, or of every client's."""
     shown = len(clients) if every else min(len(clients), _MOST_LISTED)
-    sizes, entropies = clients.sizes, label_entropies(clients)
+    sizes, entropies = (
+        clients.sizes,
+        label_entropies(clients) if clients.y.dtype.kind == "i" else None,
+    )
     names = [printable(name, 300) for name in clients.ids[:shown]]
     width = max(6, *map(len, names))
-    yield f"{'client':<{width}}{'examples':>11}{'entropy':>9}"
-    for name, size, entropy in zip(names, sizes, entropies, strict=False):
-        yield f"{name:<{width}}{size:>11,}{entropy:>9.2f}"
+    yield f"{'client':<{width}}{'examples':>11}" + f"{'entropy':>9}" * (entropies is not None)
+    for i, name in enumerate(names):
+        entropy = "" if entropies is None else f"{entropies[i]:>9.2f}"
+        yield f"{name:<{width}}{sizes[i]:>11,}{entropy}"
     if shown < len(clients):
         yield f"and {len(clients) - shown:,} more, which --all_clients lists"
 
@@ -135,7 +191,7 @@ def _contact_sheet(figure: Any, population: Population) -> None:
             axes.imshow(shown, "gray", vmin=0, vmax=255, extent=(left, right, bottom, top))
             frame = [left, right, right, left, left], [top, top, bottom, bottom, top]
             axes.plot(*frame, color="0.75", linewidth=0.5)
-            name = printable(population.class_names[label], 10)
+            name = printable(_label_text(population, label), 10)
             axes.text(column, top - 0.03, name, ha="center", va="bottom", size=8, color=_COLOUR)
     axes.set(xlim=(-0.55, columns - 0.45), ylim=(1.25 * len(rows) - 0.7, -0.75), xticks=[])
     axes.set_yticks(1.25 * np.arange(len(rows)), [printable(train.ids[i]) for i in rows], size=8)
@@ -153,14 +209,14 @@ def _table_sheet(figure: Any, population: Population) -> None:
     cells = [
         [
             printable(train.ids[owner], 16),
-            printable(population.class_names[train.y[row]], 16),
-            *(f"{value:.5g}" for value in flat[row, :shown]),
+            printable(_label_text(population, train.y[row]), 16),
+            *(_cell_text(population, i, flat[row, i]) for i in range(shown)),
         ]
         for row, owner in zip(rows, owners, strict=True)
     ]
     lines = -(-shown // 4)
     figure.set_size_inches(12, 2.8 + 2 * lines)
-    figure.suptitle(f"Training examples as the model gets them ({shown} of {total:,} features)")
+    figure.suptitle(f"Training examples as they were read ({shown} of {total:,} features)")
     grid = figure.add_gridspec(1 + lines, 4, height_ratios=[1.3] + [1] * lines)
     axes = figure.add_subplot(grid[0, :])
     axes.axis("off")
@@ -172,31 +228,48 @@ def _table_sheet(figure: Any, population: Population) -> None:
     table.auto_set_column_width(range(len(heads)))
     x = flat[_spread(len(train.y), 100_000), :shown].astype(float)
     for i in range(shown):
-        _histogram(figure.add_subplot(grid[1 + i // 4, i % 4]), x[:, i], heads[2 + i], "examples")
+        axes, values = figure.add_subplot(grid[1 + i // 4, i % 4]), x[~np.isnan(x[:, i]), i]
+        if i in population.categories:
+            counts = np.bincount(values.astype(int), minlength=len(population.categories[i]))
+            top = np.argsort(-counts, kind="stable")[:_MOST_FEATURES]
+            _bars(axes, [population.categories[i][n] for n in top], counts[top], heads[2 + i], 30)
+        elif len(values):
+            _histogram(axes, values, heads[2 + i], "examples")
 
 
 def _histograms(figure: Any, population: Population) -> None:
     train = population.train
     figure.set_size_inches(12, 6.5)
     figure.suptitle("The training split")
-    has_classes = population.task != "next_token"
-    axes = figure.subplot_mosaic([["sizes", "entropy"], ["classes", "classes"]][: 1 + has_classes])
+    top = ["sizes", "entropy" if train.y.dtype.kind == "i" else "sizes"]
+    axes = figure.subplot_mosaic(
+        [top, ["labels", "labels"]][: 1 + (population.task != "next_token")]
+    )
     _histogram(axes["sizes"], train.sizes, "examples per client", "clients")
-    entropies = label_entropies(train)
-    _histogram(axes["entropy"], entropies, "label entropy per client (bits)", "clients")
-    if not has_classes:
+    if "entropy" in axes:
+        entropies = label_entropies(train)
+        _histogram(axes["entropy"], entropies, "label entropy per client (bits)", "clients")
+    if population.task == "next_token":
         return
-    counts = np.bincount(train.y, minlength=population.num_classes)
-    if len(counts) <= _MOST_NAMED_CLASSES:
-        names = [printable(name, 14) for name in population.class_names]
-        axes["classes"].bar(range(len(counts)), counts, color=_COLOUR)
-        crowded = max(map(len, names)) * len(names) > 130
-        axes["classes"].set_xticks(range(len(counts)), names, rotation=90 * crowded)
+    if population.task == "regression":
+        name = printable(population.class_names[0])
+        _histogram(axes["labels"], train.y[:, 0].astype(float), name, "examples")
     else:
-        axes["classes"].stairs(counts, fill=True, color=_COLOUR)
-    axes["classes"].set(xlabel="class", ylabel="examples")
-    axes["classes"].margins(x=0.01)
-    axes["classes"].spines[["top", "right"]].set_visible(False)
+        _bars(axes["labels"], population.class_names, _class_counts(population), "class", 130)
+
+
+def _bars(axes: Any, names: Sequence[str], counts: np.ndarray, what: str, room: int) -> None:
+    """`room` is how many characters fit side by side."""
+    if len(counts) <= _MOST_NAMED_CLASSES:
+        names = [printable(name, 14) for name in names]
+        axes.bar(range(len(counts)), counts, color=_COLOUR)
+        crowded = max(map(len, names), default=0) * len(names) > room
+        axes.set_xticks(range(len(counts)), names, rotation=90 * crowded)
+    else:
+        axes.stairs(counts, fill=True, color=_COLOUR)
+    axes.set(xlabel=what, ylabel="examples")
+    axes.margins(x=0.01)
+    axes.spines[["top", "right"]].set_visible(False)
 
 
 def _histogram(axes: Any, values: np.ndarray, what: str, counted: str) -> None:

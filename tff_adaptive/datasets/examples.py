@@ -13,6 +13,8 @@ from tff_adaptive.tables.names import as_name
 SPLITS = ("train", "test", "validation")
 TRAIN, TEST, VALIDATION = range(3)
 _MISSING = {"", "nan", "NaN", "<NA>", "N/A", "n/a", "?", "#N/A", "NULL", "null", "\\N"}
+# A set of labels is one name, with this before each label.
+LABEL_SEPARATOR = "\x1f"
 
 # Says where a row is, for an error message.
 Place = Callable[[int], str]
@@ -39,10 +41,13 @@ class Names:
     codes: np.ndarray
 
     @staticmethod
-    def of(column: Any, what: str, place: Place) -> "Names":
-        """Reads a column of text or numbers, such that 7, 7.0 and " 7" agree and "007" differs."""
+    def of(column: Any, what: str, place: Place, *, optional: bool = False) -> "Names":
+        """Reads a column of text or numbers, such that 7, 7.0 and " 7" agree and "007" differs.
+
+        A missing one is refused, or is empty if it is `optional`.
+        """
         if isinstance(column, Coded):
-            return Names.coded(*column, what, place)
+            return Names.coded(*column, what, place, optional)
         if isinstance(column, list | tuple):
             # NumPy would round long ids to floats, or pad every name to the longest.
             column = [v[0] if isinstance(v, list) and len(v) == 1 else v for v in column]
@@ -67,19 +72,23 @@ class Names:
                 seen.setdefault(value if type(value) is str else as_name(value), len(seen))
                 for value in array
             ]
-            return Names.coded(list(seen), np.array(codes, np.int32), what, place)
+            return Names.coded(list(seen), np.array(codes, np.int32), what, place, optional)
         # A client's rows are usually together, so only the first of each run needs sorting.
         starts = np.flatnonzero(np.r_[True, array[1:] != array[:-1]][: len(array)])
         values, inverse = np.unique(array[starts], return_inverse=True)
         runs = np.repeat(inverse.astype(np.int32), np.diff(np.r_[starts, len(array)]))
-        return Names.coded(values.tolist(), runs, what, place)
+        return Names.coded(values.tolist(), runs, what, place, optional)
 
     @staticmethod
-    def coded(values: Sequence[Any], codes: np.ndarray, what: str, place: Place) -> "Names":
+    def coded(
+        values: Sequence[Any], codes: np.ndarray, what: str, place: Place, optional: bool = False
+    ) -> "Names":
         """Like `of`, for a column already given as positions in `values`."""
         texts = [as_name(value) for value in values]
         for code, text in enumerate(texts):
-            if text in _MISSING or len(text) > limits.NAME_LENGTH:
+            if text in _MISSING and optional:
+                texts[code] = ""
+            elif text in _MISSING or len(text) > limits.NAME_LENGTH:
                 where = place(int(np.argmax(codes == code)))
                 if text in _MISSING:
                     raise UserError(
@@ -136,6 +145,7 @@ def join(parts: Sequence[tuple[str, Examples]]) -> Examples:
         for differs, what in (
             ((part.clients is None) != (first.clients is None), "whether examples have clients"),
             (part.class_names != first.class_names, "their class names"),
+            (type(part.labels) is not type(first.labels), "the form of their labels"),
             (bool(part.transposed) != bool(first.transposed), "the orientation of their images"),
         ):
             if differs:

@@ -29,6 +29,10 @@ def write_npz(population: Population, path: Path, *, compress: bool) -> None:
     columns["class_names"] = [np.array(population.class_names)]
     if population.feature_names:
         columns["feature_names"] = [np.array(population.feature_names)]
+    if population.categories:
+        # A column with nothing but gaps has no name, and must stay one of categories.
+        pairs = [(i, n) for i, names in population.categories.items() for n in names or [""]]
+        columns["category_names"] = [np.array(pairs, str)]
     method = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
     with (
         files.replacing(path) as temporary,

@@ -2,7 +2,8 @@
 
 import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,12 +11,17 @@ from tff_adaptive import limits
 from tff_adaptive.datasets import naming, pixels, text
 from tff_adaptive.datasets.examples import Place, blocks
 from tff_adaptive.datasets.settings import DataSettings
+from tff_adaptive.datasets.words import Categories, Words
 from tff_adaptive.errors import UserError
 from tff_adaptive.problems import warn
 from tff_adaptive.tables.names import listed, plain
 from tff_adaptive.tokens import Vocabulary
 
 _TOO_LARGE = "{} values above 16,777,216 were rounded, since float32 keeps about seven digits."
+UNSCALED_NOTE = (
+    "Features are used unscaled. If they are far from -1 to 1, give public constants with "
+    "--feature_offset and --feature_scale."
+)
 
 
 class Inputs:
@@ -30,22 +36,36 @@ class Inputs:
         conventional: Whether the source is in our own layout, whose scale and polarity are given.
         consulted: The flags for particular formats that a reader had a use for.
         changes: How many values or files each lossy step changed, by the warning's text.
+        labelled: Whether to read labels, clients and splits. Data to predict for needs none.
+        files: In data to predict for, the file of each image.
+        categories: After `finish`, the names in each column of categories, by its position.
     """
 
-    def __init__(self, settings: DataSettings, model_features: Sequence[str] = ()) -> None:
-        self.settings = settings
-        self.feature_names = model_features
-        self.vocabulary: tuple[str, ...] = ()
+    def __init__(
+        self,
+        settings: DataSettings,
+        feature_names: Sequence[str] = (),
+        categorical: Collection[str] | None = None,
+        vocabulary: Sequence[str] = (),
+        *,
+        labelled: bool = True,
+    ) -> None:
+        self.settings, self.labelled = settings, labelled
+        self.words = Words(settings.categorical_columns, categorical)
+        self.categories: Categories = {}
+        self.feature_names = feature_names
+        self.vocabulary = tuple(vocabulary)
+        self.files: list[str] = []
         self.conventional = False
         self.consulted: set[str] = set()
         self.changes: collections.Counter[str] = collections.Counter()
-        self._for_model = bool(model_features)
+        self._for_model = bool(feature_names)
         self._shape: tuple[int, ...] | None = None
         self._blocks: list[tuple[np.ndarray, pixels.Span | None]] = []
         # Blocks whose kind or bit depth only all of the data can settle.
         self._waiting: list[tuple[np.ndarray, Place]] = []
         self._known_images = False
-        self._bytes = 0
+        self._bytes = self._rows = 0
 
     def add(
         self,
@@ -92,6 +112,34 @@ class Inputs:
         else:
             self._add_images(x, place, span)
         self._known_images |= images
+        self._rows += len(x)
+
+    def add_columns(
+        self,
+        names: Sequence[str],
+        get: Callable[[int], Any],
+        place: Place,
+        *,
+        mark: str = "",
+        categorical: Collection[int] = (),
+    ) -> None:
+        """Appends rows of a table that may have words and gaps. `get` returns a column's cells.
+
+        Args:
+            mark: The source's decimal mark, if it has one.
+            categorical: The columns that the source itself says are categories.
+        """
+        self.consulted.add("categorical_columns")
+        known = {*categorical, *self.words.categorical(self.feature_names or names)}
+
+        def read(i: int, name: str) -> np.ndarray:
+            def at(row: int) -> str:
+                return f"{place(row)}, column {name!r}"
+
+            return self.words.read(i, name, get(i), self._rows, at, mark, i in known)
+
+        block = np.array([read(i, name) for i, name in enumerate(names)])
+        self.add(block.T, place, called="features")
 
     def add_tokens(self, x: np.ndarray, place: Place) -> None:
         """Appends rows of int32 positions in `vocabulary`."""
@@ -133,7 +181,7 @@ class Inputs:
                 f"{source} and the data before it differ in the columns {listed(odd, 100)}. "
                 "Give every file the same ones, each with a name of its own."
             )
-        if extra:
+        if extra and self.labelled:
             warn(f"The model does not take the columns {listed(extra)}, so they were left out.")
         return [where[name] for name in want]
 
@@ -154,6 +202,7 @@ class Inputs:
                 block, own = self._blocks.pop()
                 x[end - len(block) : end] = block if own == span else self._among_bytes(block)
                 end -= len(block)
+        self.categories = self.words.finish(x)
         for warning, count in (+self.changes).items():
             warn(warning.format(f"{count:,}"))
         if self.vocabulary:
@@ -162,10 +211,7 @@ class Inputs:
         if span is None and scaled:
             notes.append("Features were scaled by the constants given, which are taken as public.")
         elif span is None:
-            notes.append(
-                "Features are used unscaled. If they are far from -1 to 1, give public constants "
-                "with --feature_offset and --feature_scale."
-            )
+            notes.append(UNSCALED_NOTE)
         elif scaled:
             raise UserError(
                 "--feature_offset and --feature_scale are for tables, and these are images. Use "
@@ -248,8 +294,13 @@ class Inputs:
                     features[rows] = (single - offset) / scale if scaled else single
                 large = np.abs(single) >= 2**24
                 self.changes[_TOO_LARGE] += np.count_nonzero(single[large] != x[rows][large])
-            if not np.isfinite(features[rows]).all():
-                found = np.argwhere(~np.isfinite(features[rows]))
+            if np.isfinite(features[rows]).all():
+                continue
+            # Only a table can have gaps.
+            found = np.argwhere(
+                np.isinf(features[rows]) | (np.isnan(features[rows]) & (x.ndim > 2))
+            )
+            if len(found):
                 row, column = rows.start + found[0, 0], found[0, -1]
                 columns = listed([names[i] for i in np.unique(found[:, -1])])
                 raise UserError(
@@ -257,6 +308,9 @@ class Inputs:
                     f"{x[(row, *found[0, 1:])]}. Features must be finite in float32: fill in such "
                     f"values with a public constant, or remove the examples. See columns {columns}."
                 )
+            # NaN has many bit patterns, and examples are hashed by their bits.
+            features = np.array(features) if features is x else features
+            features[rows][np.isnan(features[rows])] = np.nan
         self._keep(features, None, place)
 
     def _constants(

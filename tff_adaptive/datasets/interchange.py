@@ -20,7 +20,8 @@ from tff_adaptive.settings import declarations
 _BATCH_ROWS = 4096
 
 
-def _inputs(given: Mapping[str, Any]) -> Inputs:
+def data_settings(given: Mapping[str, Any]) -> DataSettings:
+    """Returns the settings that Python's keywords give."""
     kinds = {d.name: d.kind for d in declarations(DataSettings) if d.name != "data"}
     settings = {}
     for name, value in given.items():
@@ -31,7 +32,7 @@ def _inputs(given: Mapping[str, Any]) -> Inputs:
         if kinds[name] is tuple and isinstance(value, Mapping):
             value = [f"{column}={number}" for column, number in value.items()]
         settings[name] = np.ravel(value).tolist() if kinds[name] is tuple else value
-    return Inputs(DataSettings(**settings))
+    return DataSettings(**settings)
 
 
 def from_arrays(
@@ -43,7 +44,7 @@ def from_arrays(
     settings: Mapping[str, Any],
 ) -> tuple[Inputs, Examples]:
     """See `Population.from_arrays`."""
-    inputs = _inputs(settings)
+    inputs = Inputs(data_settings(settings))
     given = dict(x=x, y=y, client_ids=client_ids, is_test=is_test, class_names=class_names)
     names = [name for name, value in given.items() if value is not None]
     return inputs, arrays.read(names, given.get, "from_arrays", inputs)
@@ -53,7 +54,7 @@ def from_client_data(
     train: Any, test: Any, class_names: Sequence[str] | None, settings: Mapping[str, Any]
 ) -> tuple[Inputs, Examples]:
     """See `Population.from_client_data`."""
-    inputs = _inputs(settings)
+    inputs = Inputs(data_settings(settings))
     batches = Batches("The ClientData", inputs)
     for name, data, split in (("train", train, TRAIN), ("test", test, TEST)):
         if data is None and split == TEST:

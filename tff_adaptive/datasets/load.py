@@ -26,6 +26,7 @@ def load_population(
     hold_out: bool = True,
     feature_names: Sequence[str] = (),
     vocabulary: Sequence[str] = (),
+    categorical: Sequence[str] | None = None,
 ) -> Population:
     """Reads, partitions and splits the data.
 
@@ -33,24 +34,23 @@ def load_population(
         hold_out: Whether to make the splits that the data lacks. If not, `test` may be empty.
         feature_names: The columns that a trained model takes. A table that names its columns must
             have these, and is put in this order.
+        categorical: Which of that model's columns are categories.
         vocabulary: The tokens of a trained model of text, in place of `--vocabulary`.
     """
     with limits.within_memory(settings.data):
-        inputs, examples = _read(settings, feature_names, vocabulary)
+        inputs, examples = read(Inputs(settings, feature_names, categorical, vocabulary))
         return Population(**assemble(inputs, examples, settings.data, hold_out=hold_out))
 
 
-def _read(
-    settings: DataSettings, feature_names: Sequence[str], vocabulary: Sequence[str]
-) -> tuple[Inputs, Examples]:
+def read(inputs: Inputs) -> tuple[Inputs, Examples]:
+    """Reads the source that the settings of `inputs` name."""
+    settings = inputs.settings
     if settings.data == "sample":
         count = settings.num_clients or _SAMPLE_CLIENTS
         inputs = Inputs(dataclasses.replace(settings, num_clients=count))
         with resources.as_file(resources.files(__package__) / "sample.npz") as path:
             examples = npz.read(path, "The sample", inputs)
         return inputs, dataclasses.replace(examples, notes=(_SAMPLE_NOTE,))
-    inputs = Inputs(settings, feature_names)
-    inputs.vocabulary = tuple(vocabulary)
     if settings.data == "shakespeare":
         from tff_adaptive.datasets import shakespeare
 

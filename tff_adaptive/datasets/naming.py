@@ -59,7 +59,9 @@ def names_clients(name: str) -> bool:
 def names_label(name: str, settings: DataSettings) -> bool:
     """Whether a header's cell may be that of the labels."""
     wanted = settings.label_column
-    return plain(name) == plain(wanted) if wanted else has_role(name, LABEL)
+    if not wanted:
+        return has_role(name, LABEL)
+    return plain(name) in map(plain, [wanted, *wanted.split(",")])
 
 
 def names_role(name: str) -> bool:
@@ -127,6 +129,23 @@ def find_label(
     if settings.label_column:
         return position(names, settings.label_column, "label_column", source)
     return detect(names, LABEL, source, "Choose one with --label_column.", taken)
+
+
+def find_labels(
+    names: Sequence[str], source: str, settings: DataSettings, taken: Sequence[int | None] = ()
+) -> list[int]:
+    """Like `find_label`, for a `--label_column` that may list several."""
+    wanted = settings.label_column or ""
+    parts = [part.strip() for part in wanted.split(",")]
+    if len(parts) == 1 or plain(wanted) in map(plain, names):
+        found = find_label(names, source, settings, taken)
+        return [] if found is None else [found]
+    if not settings.has_targets:
+        raise UserError(
+            f"--label_column={wanted} names several columns, which needs --task=multilabel or "
+            "--task=regression."
+        )
+    return list(dict.fromkeys(position(names, part, "label_column", source) for part in parts))
 
 
 def find_client(

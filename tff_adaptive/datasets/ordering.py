@@ -3,6 +3,8 @@
 These hashes only shuffle. They protect nothing and need no secret.
 """
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 
 from tff_adaptive import limits
@@ -30,11 +32,22 @@ def row_hashes(array: np.ndarray) -> np.ndarray:
     return mix(hashes)
 
 
-def content_keys(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Returns keys that sort examples by a hash of the input, and equal inputs by label."""
+def input_hashes(x: np.ndarray, categories: Mapping[int, Sequence[str]]) -> np.ndarray:
+    """Hashes categories by name, since their numbers depend on what other clients hold."""
+    if categories:
+        x = np.array(x)
+        for column, names in categories.items():
+            hashes = row_hashes(np.array([*names, "\x1f"])) >> np.uint64(32)
+            codes = np.nan_to_num(x[:, column], nan=len(names)).astype(np.int64)
+            x.view(np.uint32)[:, column] = hashes[codes]
+    return row_hashes(x)
+
+
+def content_keys(hashes: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Returns keys that sort examples by their inputs' hashes, and equal inputs by label."""
     if y.ndim > 1:
-        return mix(row_hashes(x)) ^ row_hashes(y)
-    return (row_hashes(x) & ~np.uint64(limits.CLASSES - 1)) | y.astype(np.uint64)
+        return mix(hashes) ^ row_hashes(y)
+    return (hashes & ~np.uint64(limits.CLASSES - 1)) | y.astype(np.uint64)
 
 
 def sort_within(groups: np.ndarray, keys: np.ndarray) -> np.ndarray:

@@ -27,6 +27,9 @@ class Population:
         class_names: What each of a model's outputs stands for: the classes, or a regression's
             targets.
         vocabulary: If the inputs are text, the token that each number stands for.
+        categories: For each column of categories, by its position, the names that its numbers
+            stand for. They are as secret as the examples.
+        reading: How the inputs were read, which data to predict for must repeat. It is public.
         task: The value of `--task` that the labels were read for.
         simulated_clients: Whether the clients are a made-up partition, not real people or sites.
         notes: Sentences on how the data was read. They hold only what is treated as public.
@@ -47,6 +50,8 @@ class Population:
     unused_flags: Mapping[str, str] = dataclasses.field(default_factory=dict)
     task: str = "classification"
     vocabulary: tuple[str, ...] = ()
+    reading: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    categories: Mapping[int, tuple[str, ...]] = dataclasses.field(default_factory=dict)
 
     @property
     def num_classes(self) -> int:
@@ -78,6 +83,8 @@ class Population:
             digest.update(self.task.encode())
         if self.vocabulary:
             digest.update(ascii(self.vocabulary).encode())
+        if self.categories:
+            digest.update(ascii(sorted(self.categories.items())).encode())
         with ThreadPoolExecutor(4) as pool:
             for name, clients in self.splits.items():
                 digest.update(ascii((name, len(clients), clients.ids.tolist())).encode())
@@ -105,8 +112,11 @@ class Population:
         ('a', 'b')
 
         Args:
-            x: Images, rows of numbers, or texts.
-            y: Class numbers or names. None with `task="next_token"`.
+            x: Images, rows of numbers, texts, or a mapping or data frame of named columns. A table
+                may have words and gaps.
+            y: Class numbers or names. With `task="regression"` or `"multilabel"`: numbers, rows of
+                them, or a mapping of named columns; or, for multilabel, lists of names. None with
+                `task="next_token"`.
             client_ids: Each example's client. Without it, clients are simulated.
             is_test: Which examples are for testing. Without it, a test split is made.
             class_names: The name of each class number.

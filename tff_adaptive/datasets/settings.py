@@ -7,6 +7,11 @@ from tff_adaptive.errors import UserError
 from tff_adaptive.settings import Role, Settings, only_with, setting
 
 _UNITS = ("example", "client")
+# The flags by which new data must be read to suit a trained model.
+READING = (
+    *("label_column", "client_column", "ignore_columns", "feature_offset", "feature_scale"),
+    *("image_shape", "pixel_range", "polarity", "orientation", "reading_version"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,9 +41,14 @@ class DataSettings(Settings):
         "columns 1, 2, 3 and so on.",
     )
     label_column: str | None = setting(
-        None, "The column or array that holds the labels. Found by its name if not given."
+        None,
+        "The column or array that holds the labels. Found by its name if not given. Regression and "
+        "multilabel take several, with commas between them.",
     )
     ignore_columns: tuple[str, ...] = setting((), "Columns that are not features.")
+    categorical_columns: tuple[str, ...] = setting(
+        (), "Columns whose numbers stand for categories. Columns of words do anyway.", since=2
+    )
     sheet: str | None = setting(
         None, "The sheet of a workbook to read. By default the one that has labels.", since=2
     )
@@ -162,6 +172,11 @@ class DataSettings(Settings):
         _ = self.shape_of_images, self.black_and_white, self.constants("feature_offset")
         if any(value == 0 for _, value in self.constants("feature_scale")):
             raise self._refuse("feature_scale", "numbers other than 0")
+
+    @property
+    def has_targets(self) -> bool:
+        """Whether an example's label is a row of numbers, which several columns may give."""
+        return self.task in ("regression", "multilabel")
 
     @property
     def as_table(self) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -16,14 +16,15 @@ _IDENTIFIER = {"id", "idx", "uid", "uuid", "idcode", "no", "nr", "serial", "key"
 _TIME = {"timestamp", "datetime", "date", "unixtime"}
 
 
-def warn_of_inputs(x: np.ndarray, names: Sequence[str]) -> None:
+def warn_of_inputs(x: np.ndarray, names: Sequence[str], categorical: Collection[int]) -> None:
     """Warns of inputs that are all equal, and of columns that only tell rows apart."""
     if len(x) > 1 and all((x[rows] == x[0]).all() for rows in blocks(x, 1 << 16)):
         warn(
             f"All {len(x):,} inputs are equal, so a model can learn nothing from them. Look at "
             "them with `dataset.py inspect`."
         )
-    found = {name: kind for i, name in enumerate(names) if (kind := _kind(name, x[:, i]))}
+    numeric = ((name, x[:, i]) for i, name in enumerate(names) if i not in categorical)
+    found = {name: kind for name, column in numeric if (kind := _kind(name, column))}
     if found:
         warn(
             "; ".join(f"{name!r} looks like {kind}" for name, kind in found.items())
@@ -33,6 +34,9 @@ def warn_of_inputs(x: np.ndarray, names: Sequence[str]) -> None:
 
 
 def _kind(name: str, column: np.ndarray) -> str | None:
+    column = column[~np.isnan(column)]
+    if not len(column):
+        return None
     words, first = naming.words_of(name) or [""], column[:_SAMPLED_ROWS]
     whole, distinct = not (first % 1).any(), len(np.unique(first))
     low, high = first.min(), first.max()

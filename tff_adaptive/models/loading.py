@@ -12,7 +12,8 @@ import tensorflow as tf
 from tff_adaptive import keras_internals, user_code
 from tff_adaptive.errors import UserError
 from tff_adaptive.models import architectures, text
-from tff_adaptive.models.settings import AUTO, BUILT_IN, FOR_TEXT
+from tff_adaptive.models.additive import additive
+from tff_adaptive.models.settings import AUTO, BUILT_IN, FOR_TABLES, FOR_TEXT
 from tff_adaptive.tasks.task import Task
 from tff_adaptive.tasks.wiring import WiredModel, wire
 from tff_adaptive.tokens import Vocabulary
@@ -35,6 +36,8 @@ def find_builder(spec: str, task: Task, input_shape: tuple[int, ...]) -> Builder
     if spec in FOR_TEXT:
         vocabulary, per_token = Vocabulary(task.vocabulary), task.name == "next_token"
         return functools.partial(getattr(text, spec), vocabulary=vocabulary, per_token=per_token)
+    if spec == FOR_TABLES:
+        return additive
     if spec in BUILT_IN:
         return getattr(architectures, spec)
     return user_code.find_function("model", spec)
@@ -71,6 +74,8 @@ def _build(
     with user_code.blaming(f"--model={spec} could not be built"):
         if task.vocabulary and "vocabulary_size" in inspect.signature(builder).parameters:
             builder = functools.partial(builder, vocabulary_size=len(task.vocabulary))
+        if builder is additive:
+            builder = functools.partial(additive, columns=columns, gives_logits=bool(task.link))
         model = builder(input_shape, len(task.names))
     if not isinstance(model, tf.keras.Model):
         raise UserError(f"--model={spec} returned a {type(model).__name__}, not a Keras model.")

@@ -7,8 +7,9 @@ from tff_adaptive.settings import Role, Settings, setting
 from tff_adaptive.user_code import names_a_function
 
 AUTO = "auto"
+FOR_TABLES = "additive"
 FOR_TEXT = ("ngram", "large_ngram", "lstm")
-BUILT_IN = ("fixed_cnn", "small_cnn", "cnn", "cnn_1d", "mlp", *FOR_TEXT)
+BUILT_IN = ("fixed_cnn", "small_cnn", "cnn", "cnn_1d", "mlp", FOR_TABLES, *FOR_TEXT)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +21,8 @@ class ModelSettings(Settings):
         f"{', '.join(BUILT_IN)}, or module:function or file.py:function, where "
         "function(input_shape, num_classes) returns an uncompiled Keras model. auto is "
         "--initial_model's own, else fixed_cnn for 28x28 grey images, cnn_1d for features of "
-        "shape (steps, channels), ngram for text, and mlp for the rest.",
+        "shape (steps, channels), ngram for text, additive for a table that is scaled privately, "
+        "has categories or is not classified, and mlp for the rest.",
         role=Role.FILE,
     )
     initial_model: str | None = setting(

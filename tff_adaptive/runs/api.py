@@ -11,11 +11,11 @@ from tff_adaptive.datasets.population import Population
 from tff_adaptive.datasets.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.learning.algorithm import Algorithm
-from tff_adaptive.models.origin import read_origin
 from tff_adaptive.problems import warn
-from tff_adaptive.runs import folder, resuming, typed_flags
+from tff_adaptive.runs import folder, preparation, resuming, typed_flags
 from tff_adaptive.runs.config import Config
 from tff_adaptive.runs.console import Console
+from tff_adaptive.runs.prediction import columns_of
 from tff_adaptive.user_code import FROM_PYTHON, name_of
 
 if TYPE_CHECKING:
@@ -90,6 +90,8 @@ def train_with(
         config = resuming.resumed_config(record, given) if record else Config.from_flags(given)
         if population is None:
             population = _load_for_model(load, config)
+        if record is None:
+            config = preparation.with_table_defaults(config, given, population)
 
         # TensorFlow takes seconds to load, so every mistake that can be is caught above.
         from tff_adaptive.runs import messages, setup
@@ -114,10 +116,10 @@ def _load_for_model(load: Callable[[DataSettings], Population], config: Config) 
     """Loads the data with the columns of `--initial_model`, if there is one, in their order."""
     if config.model.initial_model is None or config.data.reading_version == 1:
         return load(config.data)
-    path = Path(config.model.initial_model)
-    origin = read_origin(path / folder.MODEL if path.is_dir() else path) or {}
-    if names := origin.get("feature_names"):
-        return population_of(config.data, feature_names=names)
+    origin = preparation.initial_origin(config) or {}
+    columns = columns_of(origin) | {"vocabulary": ()}
+    if columns["feature_names"] or columns["categorical"]:
+        return population_of(config.data, **columns)
     population = load(config.data)
     took_images = origin.get("format_version") == 1 and len(origin["input_shape"]) == 3
     if took_images and not population.has_images:
@@ -157,7 +159,14 @@ def without_objects(
         given["algorithm_args"] = [f"{name}={value}" for name, value in arguments.items()]
     if not isinstance(given.get("loss"), str | None):
         objects["loss"] = given.pop("loss")
-    for name in ("algorithm_args", "metrics"):
+    if isinstance(lists := given.get("categories"), Mapping):
+        given["categories"] = [f"{key}={'|'.join(map(str, each))}" for key, each in lists.items()]
+    if isinstance(given.get("label_column"), list | tuple):
+        given["label_column"] = ",".join(given["label_column"])
+    for name in ("target_offset", "target_scale"):
+        if isinstance(given.get(name), int | float):
+            given[name] = [given[name]]
+    for name in ("algorithm_args", "metrics", "categorical_columns", "categories"):
         if isinstance(given.get(name), str):
             given[name] = given[name].split(",")
     if metrics := given.pop("metrics", None):

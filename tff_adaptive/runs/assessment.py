@@ -17,9 +17,11 @@ from tff_adaptive.models import loading
 from tff_adaptive.models.fresh import fresh_weights
 from tff_adaptive.models.origin import read_origin
 from tff_adaptive.models.settings import AUTO
+from tff_adaptive.preprocessing.encoding import Encoding
 from tff_adaptive.problems import warn
 from tff_adaptive.runs import folder, logs
 from tff_adaptive.runs.starting_model import load_model, stored_task, task_of
+from tff_adaptive.tables.names import listed
 from tff_adaptive.tasks.objectives import loss_for
 from tff_adaptive.tasks.task import Task
 from tff_adaptive.tasks.wiring import WiredModel, wire
@@ -38,8 +40,9 @@ def assess(
     `spec` is a `--model` value that builds the layers, if the file's own will not do. Returns the
     report, and the same as lines for a terminal.
     """
-    shape, columns = population.input_shape, population.feature_names
     origin = read_origin(file) or {}
+    population = Encoding.from_json(origin.get("encoding")).applied(population)
+    shape, columns = population.input_shape, population.feature_names
     if tuple(origin.get("input_shape", shape)) != shape:
         raise UserError(
             f"The model takes examples of shape {tuple(origin['input_shape'])}, and --data has "
@@ -47,6 +50,8 @@ def assess(
         )
     task = stored_task(origin) if origin else task_of(population)
     clients = _split(population, split)
+    if population.task != task.name:
+        raise UserError(f"The model is for --task={task.name}, not {population.task}.")
     if population.class_names != task.names:
         clients = _renumbered(clients, population.class_names, task.names)
     builder = None if spec == AUTO else loading.find_builder(spec, task, shape)
@@ -132,6 +137,8 @@ def _joined(splits: list[Clients]) -> Clients:
 
 def _renumbered(clients: Clients, names: tuple[str, ...], wanted: tuple[str, ...]) -> Clients:
     """Matches classes by name, since other data may number them differently or lack some."""
+    if clients.y.ndim > 1:
+        return dataclasses.replace(clients, y=_targets_by_name(clients.y, names, wanted))
     number = {name: position for position, name in enumerate(wanted)}
     unknown = [names[label] for label in np.unique(clients.y) if names[label] not in number]
     if unknown:
@@ -142,3 +149,17 @@ def _renumbered(clients: Clients, names: tuple[str, ...], wanted: tuple[str, ...
         )
     table = np.array([number.get(name, -1) for name in names], np.int32)
     return dataclasses.replace(clients, y=table[clients.y])
+
+
+def _targets_by_name(y: np.ndarray, names: tuple[str, ...], wanted: tuple[str, ...]) -> np.ndarray:
+    """A lone target may have any name. A label that no example has may be missing."""
+    if len(names) == len(wanted) == 1:
+        return y
+    lacking = set(wanted) - set(names)
+    if set(names) - set(wanted) or (lacking and not np.isin(y, (0, 1)).all()):
+        raise UserError(
+            f"--data has the targets {listed(names)}, and the model {listed(wanted)}. See "
+            "--label_column."
+        )
+    zeros = np.zeros(len(y), y.dtype)
+    return np.stack([zeros if n in lacking else y[:, names.index(n)] for n in wanted], axis=1)

@@ -12,6 +12,7 @@ from tff_adaptive.errors import UserError
 from tff_adaptive.learning.settings import ClientSettings, ServerSettings
 from tff_adaptive.models.settings import ModelSettings
 from tff_adaptive.participation.settings import ParticipationSettings
+from tff_adaptive.preprocessing.settings import PreprocessingSettings
 from tff_adaptive.privacy.settings import PrivacySettings
 from tff_adaptive.runs.presets import PRESETS
 from tff_adaptive.runtime.settings import RuntimeSettings
@@ -138,6 +139,7 @@ class Config:
 
     run: RunSettings
     data: DataSettings
+    preprocessing: PreprocessingSettings
     model: ModelSettings
     client: ClientSettings
     server: ServerSettings

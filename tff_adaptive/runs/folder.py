@@ -42,6 +42,7 @@ class Record:
       fingerprints: Hashes of the data, model, algorithm and devices, by the flag that names each.
       rounds_calibrated, budget: What `noise_multiplier` was first chosen for.
       design: The plan's other keywords that were chosen with it, such as the strategy.
+      preprocessing: What was learned from the data before round 1, so that it is released once.
       earlier_plans: The runs on these clients that made the initial model.
     """
 
@@ -56,6 +57,7 @@ class Record:
     earlier_plans: list[dict[str, Any]]
     noise_scope: str | None = None
     design: dict[str, Any] = dataclasses.field(default_factory=dict)
+    preprocessing: dict[str, Any] | None = None
 
 
 def new_folder(parent: Path) -> Path:

@@ -58,7 +58,9 @@ class Division:
     def __init__(self, population: Population, settings: DataSettings) -> None:
         splits = [split for split in population.splits.values() if len(split)]
         self.train_ids = population.train.ids
-        self._hashes = np.concatenate([ordering.row_hashes(split.x) for split in splits])
+        self._hashes = np.concatenate(
+            [ordering.input_hashes(split.x, population.categories) for split in splits]
+        )
         self._names, owners = np.unique(
             np.concatenate([split.ids for split in splits]), return_inverse=True
         )

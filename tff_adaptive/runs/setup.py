@@ -22,7 +22,7 @@ from tff_adaptive.learning.settings import BUILT_IN
 from tff_adaptive.learning.traced import Trace
 from tff_adaptive.models import fingerprint, loading
 from tff_adaptive.privacy.lineage import REGROUPED
-from tff_adaptive.runs import lineage, resuming, scopes
+from tff_adaptive.runs import lineage, preparation, resuming, scopes
 from tff_adaptive.runs.config import Config
 from tff_adaptive.runs.features import FrozenFeatures
 from tff_adaptive.runs.folder import Record
@@ -54,6 +54,7 @@ class Setup:
     """A run that is ready to train.
 
     Attributes:
+      population: The data as the model gets it, after `prepared`.
       own_algorithm: The parts that the algorithm brings, without those that the flags choose.
       features: The outputs of the model's frozen feature extractor, if it has one.
       trained: The model after that extractor, or else all of it.
@@ -73,6 +74,7 @@ class Setup:
     notes: tuple[str, ...]
     features: FrozenFeatures | None
     trained: WiredModel
+    prepared: preparation.Prepared
 
     @property
     def secret(self) -> bytes:
@@ -101,11 +103,14 @@ def set_up(config: Config, population: Population, code: Code, record: Record | 
     if record is not None:
         resuming.check_fingerprints(record, {"data": population.sha256}, config)
     secret = _secret(config, record)
-    with loading.seeded(derive_key(secret, "initial weights")):
-        start = starting_model(config.model, population, code.builder)
     own = code.algorithm or recipes.named_algorithm(config.client)
     if own.aggregator is not None:
         config = config.without_private_aggregator()
+    raw, prepared = population, preparation.prepare(config, population, secret, record)
+    population = prepared.applied(raw)
+    chosen = dataclasses.replace(config.model, model=preparation.model_spec(config, raw))
+    with loading.seeded(derive_key(secret, "initial weights")):
+        start = starting_model(chosen, population, code.builder, prepared.encoding)
 
     model, task, shape = start.wired.keras, start.wired.task, population.input_shape
     _check_weight_types(model, config, own)
@@ -115,7 +120,8 @@ def set_up(config: Config, population: Population, code: Code, record: Record | 
     with user_code.blaming("The model or its loss fails in training"):
         trace = Trace(start.wired, loss)
     trainable = sum(weight.shape.num_elements() for weight in model.trainable_weights)
-    schedule = make_schedule(config, population, trainable, Download.of(model, config), record)
+    download = Download.of(model, config)
+    schedule = make_schedule(config, population, trainable, download, record, prepared.charge)
     plan = schedule.plan
 
     with contextlib.ExitStack() as stack:
@@ -124,7 +130,7 @@ def set_up(config: Config, population: Population, code: Code, record: Record | 
         process = _process(config, population, code, own, trace, schedule)
         fingerprints = {"algorithm": scopes.algorithm_sha256(own, model)}
     fingerprints |= {
-        "data": population.sha256,
+        "data": raw.sha256,
         "model": trace.sha256(),
         "devices": schedule.fleet.fingerprint(),
     }
@@ -132,7 +138,7 @@ def set_up(config: Config, population: Population, code: Code, record: Record | 
         fingerprints["initial_model"] = fingerprint.weights_sha256(model.get_weights())
     flags = config.flags() | {"clients_per_round": plan.clients_per_round}
     graphs = list(graph_hash.graphs_of(process.next))
-    division = lineage.Division(population, config.data)
+    division = lineage.Division(raw, config.data)
 
     if record is not None and record.noise_scope is not None:
         resuming.check_fingerprints(record, fingerprints, config)
@@ -140,7 +146,7 @@ def set_up(config: Config, population: Population, code: Code, record: Record | 
     else:
         if record is not None:
             _check_version_1(record, fingerprints, config, start, code)
-        scope = scopes.scope(flags, plan, fingerprints, model, graphs)
+        scope = scopes.scope(flags, plan, fingerprints | prepared.fingerprint(), model, graphs)
         record = Record(
             flags=flags,
             secret=secret.hex(),
@@ -150,6 +156,7 @@ def set_up(config: Config, population: Population, code: Code, record: Record | 
             fingerprints=fingerprints,
             noise_multiplier=plan.noise_multiplier,
             design=design_of(plan),
+            preprocessing=prepared.as_json(),
             rounds_calibrated=record.rounds_calibrated if record else plan.rounds,
             budget=record.budget if record else config.privacy.budget,
             earlier_plans=start.lineage.plans_on(division) or _plans_of(record),
@@ -170,6 +177,7 @@ def set_up(config: Config, population: Population, code: Code, record: Record | 
         notes,
         features,
         trace.trained,
+        prepared,
     )
 
 

@@ -12,9 +12,11 @@ from tff_adaptive.errors import UserError
 from tff_adaptive.models import loading, storage, warm_start
 from tff_adaptive.models.origin import read_origin
 from tff_adaptive.models.settings import AUTO, ModelSettings
+from tff_adaptive.preprocessing.encoding import Encoding
 from tff_adaptive.runs import folder
 from tff_adaptive.runs.lineage import Lineage
 from tff_adaptive.tasks.choice import TASKS
+from tff_adaptive.tasks.regression import Regression
 from tff_adaptive.tasks.task import Task
 from tff_adaptive.tasks.wiring import WiredModel, wire
 
@@ -29,22 +31,34 @@ class StartingModel:
     notes: tuple[str, ...] = ()
 
 
-def task_of(population: Population) -> Task:
+def task_of(population: Population, encoding: Encoding | None = None) -> Task:
     """Returns the task that a population was read for."""
-    return TASKS[population.task](population.class_names, vocabulary=population.vocabulary)
+    return _task(population.task, population.class_names, population.vocabulary, encoding)
 
 
 def stored_task(origin: dict[str, Any]) -> Task:
     """Returns the task of a saved model."""
     names, vocabulary = tuple(origin["class_names"]), tuple(origin.get("vocabulary", ()))
-    return TASKS[origin.get("task", "classification")](names, vocabulary=vocabulary)
+    encoding = Encoding.from_json(origin.get("encoding"))
+    return _task(origin.get("task", "classification"), names, vocabulary, encoding)
+
+
+def _task(
+    name: str, names: tuple[str, ...], vocabulary: tuple[str, ...], encoding: Encoding | None
+) -> Task:
+    if encoding and encoding.target_scale:
+        return Regression(names, encoding.target_offset, encoding.target_scale)
+    return TASKS[name](names, vocabulary=vocabulary)
 
 
 def starting_model(
-    settings: ModelSettings, population: Population, builder: loading.Builder | None
+    settings: ModelSettings,
+    population: Population,
+    builder: loading.Builder | None,
+    encoding: Encoding | None = None,
 ) -> StartingModel:
     """Builds `--model` (or `builder`) and loads `--initial_model` into it."""
-    task, shape, spec = task_of(population), population.input_shape, settings.model
+    task, shape, spec = task_of(population, encoding), population.input_shape, settings.model
     data = task, shape, population.feature_names
     if settings.initial_model is None:
         builder = builder or loading.find_builder(spec, task, shape)
@@ -120,7 +134,8 @@ def load_model(
     if origin:
         folder.check_version(origin.get("format_version"), path)
         task, input_shape = stored_task(origin), tuple(origin["input_shape"])
-        columns = origin.get("feature_names", ())
+        encoded = Encoding.from_json(origin.get("encoding")).input_names
+        columns = encoded or origin.get("feature_names", ())
     try:
         return storage.load(path, builder)
     except UserError:

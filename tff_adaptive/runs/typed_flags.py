@@ -46,8 +46,10 @@ def check(
                     "aggregator, in place of the private one. Leave out one or the other."
                 )
     reasons = without_effect(ready.config.flags()) | dict(ready.population.unused_flags)
+    reasons |= ready.prepared.unused_flags
     if ready.config.data.data == FROM_PYTHON:
-        reasons |= dict.fromkeys(ready.config.data_flags, "on a Population, which is read already")
+        read = set(ready.config.data_flags) - {"task"}
+        reasons |= dict.fromkeys(read, "on a Population, which is read already")
     if ready.config.client.algorithm == FROM_PYTHON:
         reasons["algorithm_args"] = "on an Algorithm, which is built already"
     for field, names in _REPLACED.items():

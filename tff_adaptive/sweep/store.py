@@ -7,11 +7,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tff_adaptive.datasets.load import load_population
+from tff_adaptive.datasets.population import Clients, Population
 from tff_adaptive.datasets.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.runs import folder
 from tff_adaptive.runs.config import FLAGS, NAMING_FUNCTIONS, Config, for_hashing
+from tff_adaptive.runs.preparation import with_table_defaults
 from tff_adaptive.settings import Role
 from tff_adaptive.sweep.grid import Arm, Configuration, Sweep
 
@@ -27,11 +31,17 @@ class DataFacts(NamedTuple):
     sha256: str
     has_validation: bool
     unused_flags: Mapping[str, str]
+    # The population without its examples.
+    outline: Population
 
 
 def data_facts(settings: DataSettings) -> DataFacts:
     population = load_population(settings)
-    return DataFacts(population.sha256, population.validation is not None, population.unused_flags)
+    train = population.train
+    empty = Clients(*(np.array(a[:0]) for a in (train.x, train.y, train.offsets, train.ids)))
+    outline = dataclasses.replace(population, train=empty, test=empty, validation=None)
+    has_validation = population.validation is not None
+    return DataFacts(population.sha256, has_validation, population.unused_flags, outline)
 
 
 def with_names(sweep: Sweep, facts: Callable[[DataSettings], DataFacts]) -> Sweep:
@@ -42,7 +52,8 @@ def with_names(sweep: Sweep, facts: Callable[[DataSettings], DataFacts]) -> Swee
 
     def named(arm: Arm, configuration: Configuration) -> Configuration:
         config = Config.from_flags(configuration.flags)
-        data_sha256, has_validation, _ = facts(config.data)
+        data_sha256, has_validation, _, outline = facts(config.data)
+        config = with_table_defaults(config, configuration.flags, outline)
         if sweep.searches(arm) and not has_validation:
             raise UserError(
                 f"--validation_fraction=0 leaves only test data on which to choose for {arm.name}. "

@@ -101,7 +101,7 @@ def refusal(place: str, cell: Any, mark: str = "point") -> UserError:
             "and see --decimal_mark."
         )
     return UserError(
-        f"{place}: {text[:40]!r} is not a number. Correct it or encode it as numbers; or, if the "
+        f"{place}: {text[:40]!r} is not a number. Correct it; or, if the "
         "column is not a feature, name it with --client_column or --ignore_columns."
     )
 

@@ -36,13 +36,23 @@ def decimal_mark(table: TextTable, columns: Sequence[int], advice: str) -> str:
     return numerals.decimal_mark(marked_cells(), table.separator, place, advice)
 
 
+def plain_numbers(column: pa.ChunkedArray, mark: str) -> np.ndarray | None:
+    """Returns a column as float64 if each cell is a plain number or empty, which becomes NaN."""
+    if mark == "comma":
+        if pc.any(pc.match_substring(column, ".")).as_py():
+            return None
+        column = pc.replace_substring(column, ",", ".")
+    with contextlib.suppress(pa.ArrowInvalid):
+        return pc.cast(column, pa.float64()).to_numpy()
+    with contextlib.suppress(pa.ArrowInvalid):
+        return pc.cast(pc.if_else(pc.equal(column, ""), "nan", column), pa.float64()).to_numpy()
+    return None
+
+
 def numbers(column: pa.ChunkedArray, mark: str) -> np.ndarray:
     """Returns a column as float64, with NaN for each cell that is not a number."""
-    with contextlib.suppress(pa.ArrowInvalid):
-        if mark == "point":
-            return pc.cast(column, pa.float64()).to_numpy()
-        if not pc.any(pc.match_substring(column, ".")).as_py():
-            return pc.cast(pc.replace_substring(column, ",", "."), pa.float64()).to_numpy()
+    if (plain := plain_numbers(column, mark)) is not None:
+        return plain
     cells, codes = coded(column)
     return np.array([numerals.parse(cell, mark) for cell in cells], float)[codes]
 

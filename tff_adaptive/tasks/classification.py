@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy.special
 import tensorflow as tf
 
+from tff_adaptive.tasks.roc import area_under_roc
 from tff_adaptive.tasks.task import ByExample, Task
 
 
@@ -59,7 +61,21 @@ class Classification(Task):
         if count <= MOST_CLASSES:
             cells = y.astype(np.int64) * count + found["class"]
             matrix = np.bincount(cells, minlength=count**2).reshape(count, count)
-        return ["confusion.png"] * save_confusion_plot(matrix, self.names, folder / "confusion.png")
+        drawn = save_confusion_plot(matrix, self.names, folder / "confusion.png")
+        if count != 2:
+            return ["confusion.png"] * drawn
+        from tff_adaptive.tasks.plots import save_roc_curves
+
+        scores = found["log_odds"][:, None]
+        save_roc_curves(y[:, None] == 1, scores, self.names[1:], folder / "roc.png")
+        return ["confusion.png", "roc.png"]
+
+    def predictions(self, x: np.ndarray, outputs: np.ndarray) -> dict[str, np.ndarray]:
+        probabilities = scipy.special.softmax(outputs, axis=-1)
+        return {
+            "prediction": np.array(self.names)[outputs.argmax(-1)],
+            **{f"probability_{name}": probabilities[:, i] for i, name in enumerate(self.names)},
+        }
 
     def describe_targets(self) -> str:
         return f"of {len(self.names):,} classes"
@@ -78,12 +94,3 @@ class Classification(Task):
             accuracy = "n/a" if row["accuracy"] is None else f"{row['accuracy']:.2%}"
             lines.append(f"{row['class']:<{width}}  {row['examples']:>8,}  {accuracy:>8}")
         return lines
-
-
-def area_under_roc(positive: np.ndarray, scores: np.ndarray) -> float:
-    """Returns the probability that a positive outscores a negative, with half for a tie."""
-    negatives, positives = np.sort(scores[~positive]), scores[positive]
-    if not (len(negatives) and len(positives)):
-        return float("nan")
-    below = sum(np.searchsorted(negatives, positives, side).mean() for side in ("left", "right"))
-    return float(below / (2 * len(negatives)))

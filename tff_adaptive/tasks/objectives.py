@@ -19,6 +19,8 @@ Loss = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 Form = Callable[[tf.Tensor, tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
 _OF_ONE_CLASS = ("binary", "auc", "precision", "recall", "true", "false", "sensitiv", "specific")
 _OF_CLASS_NUMBERS = ("accuracy", "iou", "meaniou")
+_OF_CLASSES = ("crossentropy", "accuracy", "hinge", "iou", "f1", "fbeta")
+_OF_RATIOS = ("percentage", "logarithmic", "poisson", "kl")
 _TINY = 1e-7
 
 
@@ -40,7 +42,7 @@ class Metric:
 def loss_for(task: Task, given: Any, input_shape: tuple[int, ...]) -> Loss:
     """Returns a batch's mean loss. `given` is None, a Keras name, a spec, a loss or a function."""
     function = task.loss if given is None else _resolved("loss", given, tf.keras.losses)
-    form = _form(task, function)
+    form = _form(task, function) if task.link else _form_of_values(task, function, is_loss=True)
 
     def loss(y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         y, outputs = task.rows(y, outputs)
@@ -62,7 +64,7 @@ def loss_for(task: Task, given: Any, input_shape: tuple[int, ...]) -> Loss:
 def metric_for(task: Task, given: Any, input_shape: tuple[int, ...]) -> Metric:
     """Returns a metric that has been tried on a made-up batch."""
     found = _resolved("metrics", given, tf.keras.metrics)
-    form = _form(task, found)
+    form = _form(task, found) if task.link else _form_of_values(task, found, is_loss=False)
     if not isinstance(found, tf.keras.metrics.Metric):
         found = tf.keras.metrics.MeanMetricWrapper(found, getattr(found, "name", _name(found)))
     metric = Metric(found, lambda y, outputs: form(*task.rows(y, outputs)))
@@ -96,9 +98,21 @@ def _resolved(flag: str, given: Any, module: Any) -> Any:
     return given
 
 
+def _form_of_values(task: Task, objective: Any, is_loss: bool) -> Form:
+    """Metrics are in the labels' units. So are losses of ratios, which an offset would spoil."""
+    kind = _keras_kind(objective) or ""
+    if kind.startswith(_OF_ONE_CLASS) or any(word in kind for word in _OF_CLASSES):
+        raise UserError(
+            f"{_name(objective)} is for classes, which --task={task.name} does not have."
+        )
+    if is_loss and not any(word in kind for word in _OF_RATIOS):
+        return lambda y, outputs: (task.as_outputs(y), outputs)
+    return lambda y, outputs: (y, task.as_labels(outputs))
+
+
 def _form(task: Task, objective: Any) -> Form:
     kind = _keras_kind(objective)
-    if kind is None or task.link is None:
+    if kind is None:
         return lambda y, outputs: (y, outputs)
     try:
         options = objective.get_config()

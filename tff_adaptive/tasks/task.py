@@ -9,6 +9,8 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 import tensorflow as tf
 
+from tff_adaptive.errors import UserError
+
 # Arrays by name, each with a row for every example.
 ByExample = Mapping[str, np.ndarray]
 
@@ -51,6 +53,14 @@ class Task(abc.ABC):
     def rows(self, y: tf.Tensor, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns a batch's labels and outputs with a row for each prediction that counts."""
         return y, outputs
+
+    def as_outputs(self, y: Any) -> Any:
+        """Returns plain values in the units of the model's outputs, in which the loss is taken."""
+        return y
+
+    def as_labels(self, outputs: Any) -> Any:
+        """The inverse of `as_outputs`."""
+        return outputs
 
     @abc.abstractmethod
     def loss(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
@@ -96,6 +106,10 @@ class Task(abc.ABC):
     def plot(self, y: np.ndarray, found: ByExample, folder: Path) -> list[str]:
         """Draws the task's plots into `folder`, and returns their files' names."""
         return []
+
+    def predictions(self, x: np.ndarray, outputs: np.ndarray) -> dict[str, np.ndarray]:
+        """Returns the columns that `predict` gives for a batch of inputs."""
+        raise UserError(f"A model of --task={self.name} gives no predictions.")
 
     # Words.
 

@@ -25,11 +25,12 @@ class Layout:
     """Positions of columns.
 
     Attributes:
+        labels: One column, several for some tasks, or none in data to predict for.
         features: One column for each number, or a single column that holds whole inputs.
         pixels: Whether the features may be read as an image.
     """
 
-    label: int
+    labels: list[int]
     client: int | None
     split: int | None
     features: list[int]
@@ -45,36 +46,42 @@ def lay_out(
     settings: DataSettings,
     *,
     has_clients: bool,
+    labelled: bool = True,
 ) -> Layout:
     """Gives each column its role.
 
     Args:
         packed: The columns whose cells are arrays or encoded images.
         has_clients: Whether the source names clients apart from its columns.
+        labelled: Whether labels and clients are wanted. If not, only features are looked for.
     """
+    if not labelled:
+        return _features_alone(names, packed, source, settings)
     ignored = naming.ignored(names, source, settings)
     client = None
     if settings.client_column or not has_clients:
-        chosen = naming.find_label(names, source, settings) if settings.label_column else None
-        client = naming.find_client(names, source, settings, [*ignored, *packed, chosen])
-    label = naming.find_label(names, source, settings, [*ignored, client])
-    if label is None:
+        chosen = naming.find_labels(names, source, settings) if settings.label_column else []
+        client = naming.find_client(names, source, settings, [*ignored, *packed, *chosen])
+    labels = naming.find_labels(names, source, settings, [*ignored, client])
+    if not labels:
         raise UserError(
             f"{source} has no column called label, class, target or y. Name the one that holds "
             f"the labels with --label_column. Its columns are {listed(names)}."
         )
-    if label == client or ignored & {label, client}:
+    if client in labels or ignored & {*labels, client}:
         raise UserError(
             "--label_column, --client_column and --ignore_columns must name different columns."
         )
-    rest = [i for i in range(len(names)) if i not in {label, client, *ignored}]
-    for column in (label, client):
+    rest = [i for i in range(len(names)) if i not in {*labels, client, *ignored}]
+    for column in (*labels, client):
         if column is not None and any(names[i] == names[column] for i in rest):
             raise UserError(f"{source} has two columns called {names[column]!r}. Rename one.")
     split = next((i for i in rest if naming.tells_split(names[i], first_row[i])), None)
-    indexes = [i for i in rest if _INDEX.fullmatch(plain(names[i]))]
-    indexes += [i for i in rest if _is_annotation(names[i], first_row[i])]
-    ids = [i for i in rest if _EXAMPLE_ID.fullmatch(plain(names[i]))]
+    declared = set(map(plain, settings.categorical_columns))
+    unsure = [i for i in rest if plain(names[i]) not in declared]
+    indexes = [i for i in unsure if _INDEX.fullmatch(plain(names[i]))]
+    indexes += [i for i in unsure if _is_annotation(names[i], first_row[i])]
+    ids = [i for i in unsure if _EXAMPLE_ID.fullmatch(plain(names[i]))]
     rest = [i for i in rest if i not in {split, *indexes, *ids}]
 
     features = _whole_input(names, rest, packed, source) or _pixels(names, rest, settings)
@@ -92,7 +99,8 @@ def lay_out(
                 f"--client_column={name}, or give --ignore_columns={name} if it does not."
             )
 
-    notes = [f"Labels come from the column {names[label]!r}."]
+    plural = "s" * (len(labels) > 1)
+    notes = [f"Labels come from the column{plural} {listed([names[i] for i in labels])}."]
     if client is not None:
         notes.append(f"Clients come from the column {names[client]!r}.")
     if not pixels and features[0] not in packed:
@@ -100,11 +108,31 @@ def lay_out(
     if dropped := sorted({*indexes, *unused}):
         left_out = listed([names[i] or "(no name)" for i in dropped])
         notes.append(f"These columns were left out: {left_out}.")
-    return Layout(label, client, split, features, pixels, tuple(notes))
+    return Layout(labels, client, split, features, pixels, tuple(notes))
+
+
+def _features_alone(
+    names: Sequence[str], packed: Collection[int], source: str, settings: DataSettings
+) -> Layout:
+    """Columns that may be labels or clients are set aside, if the model does not name its own."""
+    roles = {plain(name) for name in (*settings.ignore_columns, settings.client_column or "")}
+    rest = [
+        i
+        for i, name in enumerate(names)
+        if plain(name) not in roles
+        and not (naming.names_label(name, settings) or naming.names_clients(name))
+        and not (_INDEX.fullmatch(plain(name)) or _EXAMPLE_ID.fullmatch(plain(name)))
+        and not naming.tells_split(name, "")
+    ]
+    features = _whole_input(names, rest, packed, source) or _pixels(names, rest, settings)
+    if not (features or rest):
+        raise UserError(f"{source} has no column left for features: {listed(names)}.")
+    pixels = bool(features) and plain(names[features[0]]) not in ("feature", "features")
+    return Layout([], None, None, features or rest, pixels, ())
 
 
 def _is_annotation(name: str, first_value: Any) -> bool:
-    """Whether a column is text for people to read. Other text may be a feature, so is refused."""
+    """Whether a column is text for people to read. Other text is taken for categories."""
     named = _ANNOTATION.fullmatch(plain(name)) is not None
     return named and not isinstance(first_value, bytes) and not numerals.is_number(str(first_value))
 

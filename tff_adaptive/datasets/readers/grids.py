@@ -1,6 +1,7 @@
 """Examples from a table of text cells: a CSV or TSV file, or a worksheet."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,7 +18,7 @@ from tff_adaptive.errors import UserError
 from tff_adaptive.problems import Problems
 from tff_adaptive.tables import delimited, numerals, typed
 from tff_adaptive.tables.grid import Grid, TextTable, find_table
-from tff_adaptive.tables.names import cleaned
+from tff_adaptive.tables.names import cleaned, plain
 
 _BLOCK_CELLS = 1 << 22
 _KAGGLE_WIDTH = 1 + 28 * 28
@@ -32,39 +33,51 @@ def read(path: Path, source: str, inputs: Inputs) -> Examples:
 def read_grid(grid: Grid, inputs: Inputs) -> Examples:
     """Finds the table among the cells, gives its columns their roles, and reads them."""
     settings = inputs.settings
-    text = find_table(grid, lambda cell: naming.names_label(cell, settings), naming.names_role)
-    if not any(naming.names_label(name, settings) for name in text.names):
+    of_model = () if inputs.labelled else inputs.feature_names
+    known = {plain(name) for name in of_model if not name.isdecimal()}
+
+    def is_key(cell: str) -> bool:
+        return naming.names_label(cell, settings) or plain(cell) in known
+
+    text = find_table(grid, is_key, lambda cell: naming.names_role(cell) or plain(cell) in known)
+    if not any(map(is_key, text.names)):
         text = find_table(grid, lambda cell: texts.marks_header(cell, settings), naming.names_role)
     source = text.source
     if not len(text.lines):
         raise UserError(f"{source} has a header but no examples.")
     if texts.holds_text(text.names, [column[0].as_py() for column in text.columns], inputs):
         return texts.read_table(text, inputs)
-    if not text.has_header and not settings.label_column:
+    size = len(of_model) or math.prod(settings.shape_of_images or ())
+    if not text.has_header and not inputs.labelled and len(text.names) != size + 1:
+        if len(text.names) == size:
+            own = list(of_model) or [f"pixel{i}" for i in range(size)]
+            text = dataclasses.replace(text, names=own)
+    elif not text.has_header and not settings.label_column:
         _check_label_is_first(text, settings)
         text = dataclasses.replace(text, names=["label", *text.names[1:]])
     table = Table(text.names, [column[0].as_py() for column in text.columns], source, inputs)
     layout = table.layout
-    if text.totals and layout.label != 0:
+    if text.totals and 0 not in layout.labels and inputs.labelled:
         # They would pass for examples of a client called Total.
         lines = " and ".join(map(str, text.totals[:10]))
         raise UserError(f"{source}, line {lines} is a row of totals. Remove it.")
     inputs.consulted.add("decimal_mark")
-    mark = settings.decimal_mark
+    mark, is_regression = settings.decimal_mark, settings.task == "regression"
     if mark == "auto":
         advice = "Give --decimal_mark=point or --decimal_mark=comma."
-        mark = typed.decimal_mark(text, layout.features, advice)
+        mark = typed.decimal_mark(text, layout.features + layout.labels * is_regression, advice)
 
     def names(column: int) -> Coded:
         cells, codes = typed.coded(text.columns[column])
-        return Coded([_name(cleaned(c), mark, column == layout.label) for c in cells], codes)
+        return Coded([_name(cleaned(c), mark, column in layout.labels) for c in cells], codes)
 
     # The places outlive this call, so they must not keep the cells in memory.
     place = dataclasses.replace(text, columns=[]).place
-    table.add(names, place, features=_feature_blocks(text, layout.features, mark, place))
+    features = _feature_blocks(text, layout.features, mark, place)
+    table.add(names, place, features=features, text=text.columns.__getitem__, mark=mark)
     examples = table.finish()
     name = Path(source).name.lower()
-    kaggle = not text.has_header and len(text.names) == _KAGGLE_WIDTH and layout.label == 0
+    kaggle = not text.has_header and len(text.names) == _KAGGLE_WIDTH and layout.features[0] == 1
     if kaggle and ("emnist" in name or "mnist" not in name):
         why = "a label and 784 pixels with no header is the layout of Kaggle's EMNIST"
         return dataclasses.replace(examples, transposed=why)

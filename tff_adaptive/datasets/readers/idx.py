@@ -52,8 +52,9 @@ def _stem(path: Path) -> str:
 
 def read(file: File, unpacker: Unpacker, inputs: Inputs) -> Examples:
     """Reads a file of images and the labels beside it."""
-    labels = partner(file, unpacker)
-    x, y, path, labels_path = _array(file), _array(labels), file.path, labels.path
+    labels = partner(file, unpacker) if inputs.labelled else file
+    x, path, labels_path = _array(file), file.path, labels.path
+    y = _array(labels) if inputs.labelled else np.zeros(len(x), np.uint8)
     if len(x) != len(y):
         raise UserError(
             f"{path} has {len(x):,} images but {labels_path} has {len(y):,} labels. Check that "
@@ -71,7 +72,7 @@ def read(file: File, unpacker: Unpacker, inputs: Inputs) -> Examples:
         return f"{labels_path}, label {row + 1}"
 
     examples = Examples(Names.of(y, "label", place), place, transposed=transposed)
-    return with_emnist_classes(examples, file)
+    return with_emnist_classes(examples, file) if inputs.labelled else examples
 
 
 def _is_emnist(file: File) -> bool:

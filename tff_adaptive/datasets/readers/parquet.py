@@ -45,6 +45,8 @@ def read(path: Path, source: str, inputs: Inputs) -> Examples:
     except (pyarrow.ArrowException, OSError) as error:
         raise DamagedFile(source, error) from None
     examples = batches.finish()
+    if inputs.settings.task != "classification" or not inputs.labelled:
+        return examples
     label = naming.find_label(schema.names, source, inputs.settings)
     if label is not None and types.is_integer(schema.types[label]):
         # Hugging Face keeps the names of class numbers beside the schema.

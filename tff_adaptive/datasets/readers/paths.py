@@ -44,7 +44,7 @@ def read(path: Path, inputs: Inputs) -> Examples:
         unpacker = Unpacker(Path(scratch))
         given = unpacker.open(path, path)
         if given.content.is_file():
-            parts = _with_test_file(given, unpacker)
+            parts = _with_test_file(given, unpacker)[: None if inputs.labelled else 1]
             notes = [f"The test split comes from {part.file.path.name}." for part in parts[1:]]
             return _read_parts(given, parts, notes, unpacker, inputs)
 
@@ -56,7 +56,8 @@ def read(path: Path, inputs: Inputs) -> Examples:
         wanted = [p for p in found if not _NOT_DATA.fullmatch(p.name)]
         images = [p for p in wanted if p.suffix.lower() in suffixes]
         others = [p for p in wanted if p.suffix.lower() not in suffixes]
-        if len(images) > len(others) and any(p.parent != given.content for p in images):
+        in_folders = any(p.parent != given.content for p in images)
+        if len(images) > len(others) and (in_folders or not inputs.labelled):
             _count_aloud(given, found, set(images), "named as images of a known type")
             return pictures.read_folder(given, images, inputs)
         parts, used = _parts_in(given, others, inputs.settings.classes, unpacker)
@@ -85,7 +86,11 @@ def _read_parts(
             with problems.collecting():
                 parts.append(formats.read_file(file.file, file.kind, unpacker, inputs))
     inputs.settings = settings
-    if not settings.client_column and all(part.clients is None for part in parts):
+    if (
+        inputs.labelled
+        and not settings.client_column
+        and all(part.clients is None for part in parts)
+    ):
         by_file = _are_clients(given.path, files)
     if by_file:
         inputs.consulted.add("client_column")

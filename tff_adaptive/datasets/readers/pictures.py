@@ -3,7 +3,7 @@
 import collections
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from tff_adaptive import limits
 from tff_adaptive.datasets import naming, pixels
 from tff_adaptive.datasets.examples import Examples, Names
 from tff_adaptive.datasets.inputs import Inputs
+from tff_adaptive.datasets.readers import labels
 from tff_adaptive.datasets.readers.archives import File
 from tff_adaptive.errors import UserError
 from tff_adaptive.problems import Problems
@@ -153,8 +154,19 @@ class Pictures:
         return flat
 
 
+def read_unlabelled(files: Mapping[str, Path], inputs: Inputs) -> Examples:
+    """Reads images to predict for, by the names that the predictions will give them."""
+    pictures, inputs.files = Pictures(inputs), list(files)
+    for name, path in files.items():
+        pictures.add(path, name)
+    pictures.finish()
+    return Examples(np.zeros((len(files), 1), np.float32), inputs.files.__getitem__)
+
+
 def read_folder(folder: File, stored: Sequence[Path], inputs: Inputs) -> Examples:
     """Reads `client/label/*` or `label/*`, with or without folders named train and test."""
+    if not inputs.labelled:
+        return read_unlabelled({str(p.relative_to(folder.content)): p for p in stored}, inputs)
     root = folder.path
     paths = [root / path.relative_to(folder.content) for path in stored]
     inputs.consulted.add("client_column")
@@ -190,5 +202,8 @@ def read_folder(folder: File, stored: Sequence[Path], inputs: Inputs) -> Example
     clients = None
     if len(folders[0]) == 2 and inputs.settings.client_column is None:
         clients = Names.of([names[0] for names in folders], "client id", place)
-    labels = Names.of([names[-1] for names in folders], "label", place)
-    return Examples(labels, place, clients, np.array(splits, np.int8), notes=pictures.finish())
+    given, settings = [names[-1] for names in folders], inputs.settings
+    y, names = labels.classes(given, place)
+    if settings.has_targets:
+        y, names = labels.targets({"label": given}, settings.task, lambda _: place)
+    return Examples(y, place, clients, np.array(splits, np.int8), names, notes=pictures.finish())

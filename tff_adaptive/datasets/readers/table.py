@@ -10,10 +10,13 @@ from tff_adaptive import limits
 from tff_adaptive.datasets import naming
 from tff_adaptive.datasets.examples import Examples, Names, Place, join
 from tff_adaptive.datasets.inputs import Inputs
-from tff_adaptive.datasets.readers import arrays, columns, texts
+from tff_adaptive.datasets.readers import columns, labels, texts
 from tff_adaptive.errors import UserError
 from tff_adaptive.problems import Problems
 from tff_adaptive.tables import numerals
+from tff_adaptive.tables.names import plain
+
+_BLOCK_CELLS = 1 << 22
 
 
 class Table:
@@ -31,14 +34,28 @@ class Table:
         limits.check(source, "columns", len(names), limits.COLUMNS)
         self.names, self._source, self._inputs = names, source, inputs
         self._packed = {i for i, cell in enumerate(first_row) if _is_packed(cell)}
-        self.layout = columns.lay_out(
-            names, first_row, self._packed, source, inputs.settings, has_clients=has_clients
-        )
+        wanted = set(map(plain, inputs.feature_names))
+        own = [i for i, name in enumerate(names) if plain(name) in wanted]
+        if own and not inputs.labelled:  # The model's columns are all that counts.
+            self.layout = columns.Layout([], None, None, own, False, ())
+        else:
+            self.layout = columns.lay_out(
+                names,
+                first_row,
+                self._packed,
+                source,
+                inputs.settings,
+                has_clients=has_clients,
+                labelled=inputs.labelled,
+            )
         self._whole = self.layout.features[0] in self._packed
         if not self._whole and not self.layout.pixels:
             own = self.layout.features
             order = inputs.line_up([names[i] for i in own], source)
             self.layout = dataclasses.replace(self.layout, features=[own[i] for i in order])
+        # Images have neither words nor gaps.
+        self.is_raw = not (self._whole or self.layout.pixels or inputs.settings.shape_of_images)
+        self.may_have_gaps = {*self.layout.labels, *self.layout.features * self.is_raw}
         encoded = isinstance(first_row[self.layout.features[0]], bytes)
         self._pictures = None
         if self._whole and encoded:
@@ -55,22 +72,35 @@ class Table:
         features: Iterable[tuple[np.ndarray, Place]] | None = None,
         clients: Any = None,
         split: np.ndarray | None = None,
+        text: Callable[[int], Any] | None = None,
+        mark: str = "",
     ) -> None:
         """Adds a batch whose columns `get` returns by position. Refuses all bad columns at once.
 
-        `features` (blocks of rows), `clients` and `split` stand in for columns.
+        `features` (blocks of rows), `clients` and `split` stand in for columns. A text table gives
+        its decimal `mark`, and its columns of `text` as they are written.
         """
-        layout, names = self.layout, self.names
+        layout, names, settings = self.layout, self.names, self._inputs.settings
+        cells = text or get
 
         def at(column: int) -> Place:
             return lambda row: f"{place(row)}, column {names[column]!r}"
 
+        label_place = at(layout.labels[0]) if layout.labels else place
         with Problems() as problems:
             with problems.collecting():
-                y, class_names = get(layout.label), None
-                if layout.label in self._packed:
-                    y, class_names = arrays.from_one_hot(numerals.stacked(y, at(layout.label)))
-                labels = Names.of(y, "label", at(layout.label))
+                if not layout.labels:
+                    y, class_names = labels.none(len(cells(layout.features[0])))
+                elif settings.has_targets:
+                    given = {names[i]: cells(i) for i in layout.labels}
+                    y, class_names = labels.targets(
+                        given, settings.task, lambda name: at(names.index(name)), mark
+                    )
+                elif layout.labels[0] in self._packed:
+                    stacked = numerals.stacked(get(layout.labels[0]), label_place)
+                    y, class_names = labels.classes(stacked, label_place)
+                else:
+                    y, class_names = labels.classes(get(layout.labels[0]), label_place)
             with problems.collecting():
                 if layout.client is not None:
                     clients = Names.of(get(layout.client), "client id", at(layout.client))
@@ -83,12 +113,32 @@ class Table:
                     told = Names.of(get(layout.split), "split", at(layout.split))
                     split = naming.split_codes(names[layout.split], told, at(layout.split))
             with problems.collecting():
-                called = names[layout.features[0]] if self._whole else "pixels"
-                for block, where in features or self._features(get, at, place):
-                    self._inputs.add(block, where, called=called if layout.pixels else "features")
+                if self.is_raw:
+                    self._add_columns(cells, place, mark)
+                else:
+                    called = names[layout.features[0]] if self._whole else "pixels"
+                    for block, where in features or self._features(get, at, place):
+                        called = called if layout.pixels else "features"
+                        self._inputs.add(block, where, called=called)
+            if problems.found:
+                with problems.collecting():
+                    self._inputs.words.check()
         column = None if layout.client is None else names[layout.client]
-        part = Examples(labels, at(layout.label), clients, split, class_names, client_column=column)
+        part = Examples(y, label_place, clients, split, class_names, client_column=column)
         self._parts.append((self._source, part))
+
+    def _add_columns(self, get: Callable[[int], Any], place: Place, mark: str) -> None:
+        own = self.layout.features
+        names, step = [self.names[i] for i in own], max(1, _BLOCK_CELLS // len(own))
+
+        def add(start: int) -> None:
+            def cells(i: int) -> Any:
+                return get(own[i])[start : start + step]
+
+            self._inputs.add_columns(names, cells, lambda row: place(start + row), mark=mark)
+
+        for start in range(0, len(get(own[0])), step):
+            add(start)
 
     def _features(
         self, get: Callable[[int], Any], at: Callable[[int], Place], place: Place
@@ -150,7 +200,11 @@ class Batches:
             text = f"{{}} values of {key} were left out, since the first examples have none."
             self._inputs.changes[text] += sum(cell is not None for cell in batch[name])
 
+        may_lack = self._table.may_have_gaps if isinstance(self._table, Table) else ()
+
         def get(column: int) -> Any:
+            if names[column] not in batch and column in may_lack:
+                return [None] * size
             if names[column] not in batch:
                 raise UserError(f"{place(0)} has no {names[column]!r}, unlike the first example.")
             return batch[names[column]]

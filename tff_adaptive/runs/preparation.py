@@ -1,0 +1,231 @@
+"""Prepares a run's data for its model, and says what that costs in privacy."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tff_adaptive.datasets.inputs import UNSCALED_NOTE
+from tff_adaptive.datasets.population import Population
+from tff_adaptive.errors import UserError
+from tff_adaptive.models.origin import read_origin
+from tff_adaptive.models.settings import AUTO, BUILT_IN, FOR_TABLES
+from tff_adaptive.preprocessing import fitting
+from tff_adaptive.preprocessing.encoding import Encoding, has_gaps, is_table
+from tff_adaptive.preprocessing.release import Release
+from tff_adaptive.problems import warn
+from tff_adaptive.runs import folder
+from tff_adaptive.runs.config import DEFAULT_COHORT, Config, with_preset
+from tff_adaptive.tables.names import listed
+
+# At the median, the clip would fall on nearly all the clients that have a rare class.
+_TABLE_CLIP_QUANTILE = 0.8
+_SHARE_OF_DELTA = 0.1
+# Without a budget, the share is one of what the noise would spend in this many rounds.
+_NOMINAL_ROUNDS, _LARGEST_EPSILON = 100, 100.0
+_OF_COLUMNS = ("gap_markers", "categories")
+
+
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    """A run's encoding.
+
+    Attributes:
+      feature_names: The data's own columns, if it names them.
+      charge: The privacy plan's keywords that pay for it.
+      unused_flags: Why each flag had no effect, for those that had none.
+    """
+
+    encoding: Encoding
+    feature_names: tuple[str, ...]
+    notes: tuple[str, ...] = ()
+    charge: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    unused_flags: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    def as_json(self) -> dict[str, Any] | None:
+        """Returns what a resumed run takes in place of a second release."""
+        encoding = self.encoding.as_json()
+        return encoding and {"encoding": encoding, "notes": self.notes}
+
+    def fingerprint(self) -> dict[str, str]:
+        """Returns what the run's keys mix in, since other inputs give other updates."""
+        encoding = self.encoding.as_json()
+        return {"encoding": json.dumps(encoding)} if encoding else {}
+
+    def applied(self, population: Population) -> Population:
+        """Returns the population as the model gets it."""
+        if has_gaps(population.train.x) and not self.encoding.marks_gaps:
+            warn(
+                "The table has gaps, which the model gets as 0, after any --feature_offset. To let "
+                "it tell them from values, give --gap_markers=all."
+            )
+        encoded = self.encoding.applied(population)
+        scaled = any(column.limit for column in self.encoding.columns)
+        notes = [note for note in population.notes if not (scaled and note == UNSCALED_NOTE)]
+        if encoded is population and not self.notes:
+            return population  # What is cached for it stays valid.
+        return dataclasses.replace(encoded, notes=(*notes, *self.notes))
+
+
+def initial_origin(config: Config) -> dict[str, Any] | None:
+    """Returns what `--initial_model` says of itself, if one of our runs wrote it."""
+    if config.model.initial_model is None:
+        return None
+    path = Path(config.model.initial_model)
+    return read_origin(path / folder.MODEL if path.is_dir() else path)
+
+
+def scales_privately(config: Config) -> bool:
+    """Returns `--feature_scaling`, with its default worked out."""
+    if config.preprocessing.feature_scaling:
+        return config.preprocessing.feature_scaling == "private"
+    if config.model.initial_model is not None:
+        earlier = Encoding.from_json((initial_origin(config) or {}).get("encoding"))
+        is_own = any(column.limit for column in earlier.columns)
+    else:
+        is_own = config.model.model in (AUTO, *BUILT_IN)
+    has_constants = config.data.feature_offset or config.data.feature_scale
+    return is_own and not has_constants and _server_is_trusted(config)
+
+
+def model_spec(config: Config, population: Population) -> str:
+    """Returns `--model`. A table that is classified as it stands keeps the default by shape."""
+    if config.model.model != AUTO or config.model.initial_model or not is_table(population):
+        return config.model.model
+    as_it_stands = not (_scaling(config, population) or population.categories)
+    return AUTO if as_it_stands and population.task == "classification" else FOR_TABLES
+
+
+def with_table_defaults(config: Config, given: Mapping[str, Any], population: Population) -> Config:
+    """Returns a new run's settings, with the defaults that suit the model for tables."""
+    spec = model_spec(config, population)
+    if spec == AUTO:
+        spec = (initial_origin(config) or {}).get("model", AUTO)
+    if spec != FOR_TABLES or "clip_quantile" in with_preset(given):
+        return config
+    privacy = dataclasses.replace(config.privacy, clip_quantile=_TABLE_CLIP_QUANTILE)
+    return dataclasses.replace(config, privacy=privacy)
+
+
+def prepare(
+    config: Config, population: Population, secret: bytes, record: folder.Record | None
+) -> Prepared:
+    """Learns what the encoding needs from the training clients, unless the run has done so."""
+    if record is not None:
+        stored = record.preprocessing or {}
+        encoding, said = Encoding.from_json(stored.get("encoding")), stored.get("notes", ())
+        return Prepared(encoding, population.feature_names, tuple(said))
+    inherited = _inherited(config, population)
+    scaling = _scaling(config, population)
+    unknowns = fitting.to_learn(population, config.preprocessing, scaling, inherited)
+    unused = _unused_flags(population, unknowns, inherited is not None)
+    notes = ["The inputs are prepared as the initial model's were."] * bool(
+        inherited and inherited.columns
+    )
+    if unknowns.is_empty:
+        return Prepared(unknowns.known, population.feature_names, tuple(notes), {}, unused)
+    _check_can_be_charged(config, unknowns)
+
+    noise, shares, charge = 0.0, (0.5, 0.5), {}
+    delta = _SHARE_OF_DELTA * config.privacy.delta * bool(unknowns.categorical)
+    if config.privacy.is_private:
+        noise, shares = _noise_and_shares(config, len(population.train), unknowns)
+        charge = {"preprocessing_noise_multiplier": noise, "preprocessing_delta": delta}
+    # Two runs with one seed draw the same noise only where they add it to the same sums.
+    scope = json.dumps([population.sha256, dataclasses.asdict(unknowns), noise, shares, delta])
+    whole = Release(noise, secret, ("preprocessing", scope))
+    names = "scales", "categories"
+    # A part with no share has nothing to release.
+    parts = [whole.part(name, share or 1) for name, share in zip(names, shares, strict=True)]
+    encoding, said = fitting.learn(unknowns, population, parts[0], parts[1], delta)
+    return Prepared(encoding, population.feature_names, (*notes, *said), charge, unused)
+
+
+def _scaling(config: Config, population: Population) -> bool:
+    """A population from Python may have been given its constants when it was made."""
+    has_constants = any(population.reading.get(f"feature_{n}") for n in ("offset", "scale"))
+    return scales_privately(config) and bool(
+        config.preprocessing.feature_scaling or not has_constants
+    )
+
+
+def _server_is_trusted(config: Config) -> bool:
+    return config.privacy.noise_at == "server" or not config.privacy.is_private
+
+
+def _inherited(config: Config, population: Population) -> Encoding | None:
+    """An initial model keeps the inputs that it took, and the scales of targets that it keeps."""
+    origin = initial_origin(config)
+    if origin is None:
+        return None
+    encoding = Encoding.from_json(origin.get("encoding"))
+    if (origin.get("task"), tuple(origin["class_names"])) == ("regression", population.class_names):
+        count = population.num_classes * (population.task == "regression")
+        offset, scale = encoding.target_offset or (0.0,) * count, encoding.target_scale
+        return dataclasses.replace(
+            encoding, target_offset=offset[:count], target_scale=(scale or (1.0,) * count)[:count]
+        )
+    return dataclasses.replace(encoding, target_offset=(), target_scale=())
+
+
+def _unused_flags(
+    population: Population, unknowns: fitting.Unknowns, is_inherited: bool
+) -> dict[str, str]:
+    unused = {}
+    if unknowns.is_empty:
+        unused["preprocessing_share"] = "where nothing is learned from the data before training"
+    if is_inherited or not is_table(population):
+        why = "on data that is not a table"
+        why = "with an --initial_model, which keeps its inputs" if is_inherited else why
+        unused |= dict.fromkeys(_OF_COLUMNS, why)
+        if population.task != "regression" or (is_inherited and not unknowns.targets):
+            unused["feature_scaling"] = why
+    return unused
+
+
+def _check_can_be_charged(config: Config, unknowns: fitting.Unknowns) -> None:
+    names = listed([unknowns.known.columns[i].name for i in unknowns.categorical], 100)
+    if not _server_is_trusted(config):
+        advice = [f"list the categories of {names} with --categories"] * bool(names)
+        advice += [
+            "give --feature_scaling=none, with public constants in --feature_offset and "
+            "--feature_scale"
+        ] * bool(unknowns.weights)
+        raise UserError(
+            f"--noise_at={config.privacy.noise_at} does not trust the server, which would have to "
+            f"add the noise to what is learned from the table. Instead, {', and '.join(advice)}."
+        )
+    if names and config.run.megabytes and config.privacy.is_private:
+        raise UserError(
+            "With --megabytes the number of rounds would depend on which categories are found, "
+            "which the accounting does not cover. Give --rounds, or list the categories of "
+            f"{names} with --categories."
+        )
+
+
+def _noise_and_shares(
+    config: Config, clients: int, unknowns: fitting.Unknowns
+) -> tuple[float, tuple[float, float]]:
+    """Returns the noise multiplier of all preprocessing, and how its budget is divided."""
+    # Accounting takes seconds to import, and a mistake in the flags should not wait for it.
+    from tff_adaptive.privacy import preprocessing
+    from tff_adaptive.privacy.plan import PrivacyPlan
+
+    privacy, epsilon = config.privacy, None
+    if privacy.noise_multiplier:
+        nominal = PrivacyPlan(
+            population=clients,
+            clients_per_round=min(config.run.clients_per_round or DEFAULT_COHORT, clients),
+            rounds=_NOMINAL_ROUNDS,
+            noise_multiplier=privacy.noise_multiplier,
+            delta=privacy.delta,
+            accountant="rdp",
+        )
+        epsilon = min(nominal.epsilon_after(_NOMINAL_ROUNDS) or math.inf, _LARGEST_EPSILON)
+    whole = preprocessing.noise_multiplier_for_share(privacy, 0.25, clients, epsilon=epsilon) / 2
+    for_scales, for_categories = unknowns.shares(whole, clients)
+    total = for_scales + for_categories
+    noise = whole / math.sqrt(config.preprocessing.preprocessing_share or total)
+    return float(f"{noise:.4g}"), (for_scales / total, for_categories / total)
