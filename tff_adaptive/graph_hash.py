@@ -47,6 +47,14 @@ def is_repeatable(graph: tf.compat.v1.GraphDef) -> bool:
     return not any(op.startswith(_STATEFUL_DRAWS + _FROM_OUTSIDE) for op in ops)
 
 
+def has_seeded_stream(graph: tf.compat.v1.GraphDef) -> bool:
+    """Whether a stateful draw has a fixed seed, so that its values follow from earlier calls."""
+    draws = (node for node in nodes_of(graph) if node.op.startswith(_STATEFUL_DRAWS))
+    return any(
+        name in node.attr and node.attr[name].i for node in draws for name in ("seed", "seed2")
+    )
+
+
 class _Hasher:
     def __init__(self, library: Any) -> None:
         self._functions = {function.signature.name: function for function in library.function}

@@ -203,3 +203,19 @@ def test_runs_that_differ_only_while_training_share_no_keys():
     assert len({scope(kernel_constraint=limit) for limit in limits}) == 3
     jitter = layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)))
     assert scope(jitter) != scope(jitter)
+    with pytest.raises(ValueError, match="with a fixed seed"):
+        scope(layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x), seed=1)))
+
+
+def test_a_replay_from_other_starting_weights_is_refused(tmp_path):
+    def starting_at(value):
+        def build(shape, classes):
+            model = linear(shape, classes)
+            model.set_weights([np.full_like(weight, value) for weight in model.get_weights()])
+            return model
+
+        return build
+
+    exported(prepared(people(), starting_at(0)), tmp_path / "run")
+    with pytest.raises(ValueError, match="starts from other weights"):
+        train(data=people(), model=starting_at(1), resume=True, output_dir=tmp_path / "run")

@@ -1,11 +1,14 @@
 """When a warm start's clients may be other groups of the earlier run's examples."""
 
+import json
+
 import numpy as np
 import pytest
 
 from tff_adaptive.datasets.load import load_population
 from tff_adaptive.datasets.settings import DataSettings
-from tff_adaptive.runs.lineage import Division
+from tff_adaptive.privacy.plan import REGROUPED
+from tff_adaptive.runs.lineage import Division, Lineage
 
 SIMULATED = {"num_clients": 20, "ignore_columns": ("ward", "doctor")}
 BY_WARD = {"client_column": "ward", "ignore_columns": ("doctor",)}
@@ -47,3 +50,16 @@ def test_a_table_of_repeated_rows(survey, earlier, later, expected):
 
 def test_pictures_that_were_turned_and_dealt_anew():
     assert regroups({}, {"split_seed": 1, "orientation": "transpose"})
+
+
+def test_a_lone_model_file_and_its_descendants_notice_another_client_column(survey, tmp_path):
+    settings = [DataSettings(data=survey, client_column=name) for name in ("ward", "doctor")]
+    wards, doctors = (Division(load_population(each), each) for each in settings)
+    origin = {"privacy_plans": [{"rounds": 1}], "reading": load_population(settings[0]).reading}
+    lone = Lineage.of(tmp_path / "model.keras", origin)
+    (tmp_path / "checkpoints").mkdir()
+    (tmp_path / "checkpoints/clients.json").write_text(json.dumps(lone.with_run(wards)))
+    descendant = Lineage.of(tmp_path / "model.keras", {"privacy_plans": [{"rounds": 1}]})
+    for lineage in (lone, descendant):
+        assert REGROUPED not in lineage.plans_on(wards)[0]
+        assert REGROUPED in lineage.plans_on(doctors)[0]

@@ -39,6 +39,7 @@ class Record:
       scope: A hash of all that shapes the result. Every key but the initial weights' mixes it in.
       noise_scope: The same for the noise's keys. It differs only in a run that format version 1
         began, which keeps its cohorts and gets new noise. It is None until then.
+      first_weights: A hash of the weights before round 1.
       fingerprints: Hashes of the data, model, algorithm and devices, by the flag that names each.
       rounds_calibrated, budget: What `noise_multiplier` was first chosen for.
       design: The plan's other keywords that were chosen with it, such as the strategy.
@@ -56,6 +57,7 @@ class Record:
     budget: float | None
     earlier_plans: list[dict[str, Any]]
     noise_scope: str | None = None
+    first_weights: str | None = None
     design: dict[str, Any] = dataclasses.field(default_factory=dict)
     preprocessing: dict[str, Any] | None = None
 

@@ -123,6 +123,7 @@ class Lineage:
       groupings: Their divisions into clients, as far as they are known.
       any_simulated: Whether any of them had simulated clients.
       from_elsewhere: Whether the weights go back to a Keras file that no run of ours wrote.
+      reading: The data flags that the model's file states, which serve where `ids` is None.
     """
 
     plans: list[dict[str, Any]] = dataclasses.field(default_factory=list)
@@ -130,6 +131,7 @@ class Lineage:
     groupings: tuple[Grouping, ...] = ()
     any_simulated: bool = False
     from_elsewhere: bool = False
+    reading: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @staticmethod
     def of(file: Path, origin: dict[str, Any]) -> "Lineage":
@@ -141,29 +143,31 @@ class Lineage:
         # The list is of the folder's own model, and not of another file that was put beside it.
         if file.name == folder.MODEL and (file.parent / folder.CLIENT_IDS).exists():
             stored = folder.read_json(file.parent / folder.CLIENT_IDS)
-            ids = frozenset(stored["ids"])
+            ids = None if stored["ids"] is None else frozenset(stored["ids"])
             groupings = [Grouping(**each) for each in stored.get("groupings", ())]
             groupings = groupings or _version_1_groupings(stored, file.parent, len(plans))
         simulated = origin.get("simulated_clients") or any(each.simulated for each in groupings)
-        return Lineage(plans, ids, tuple(groupings), simulated, origin.get("from_elsewhere", False))
+        elsewhere, reading = origin.get("from_elsewhere", False), origin.get("reading") or {}
+        return Lineage(plans, ids, tuple(groupings), simulated, elsewhere, reading)
 
     def plans_on(self, division: Division) -> list[dict[str, Any]]:
         """Returns the plans to compose with: all, unless no client can have been in them."""
+        now = division.grouping
+        regrouped = any(map(division.regroups, self.groupings))
         if self.ids is None:
-            regrouped = self.any_simulated or division.grouping.simulated
-        else:
-            regrouped = any(map(division.regroups, self.groupings))
+            regrouped |= self.any_simulated or now.simulated
+            if not self.groupings and "client_column" in self.reading:
+                regrouped |= self.reading["client_column"] != now.client_column
         if regrouped:
             return [plan | {REGROUPED: True} for plan in self.plans]
         strangers = self.ids is not None and self.ids.isdisjoint(division.train_ids)
         return [] if strangers and not any(map(division.is_same_as, self.groupings)) else self.plans
 
-    def with_run(self, division: Division) -> dict[str, Any] | None:
-        """Returns what a later run needs to know of everyone trained on, if that is known."""
-        if self.ids is None:
-            return None
+    def with_run(self, division: Division) -> dict[str, Any]:
+        """Returns what a later run needs to know of everyone trained on, as far as it is known."""
         groupings = [dataclasses.asdict(each) for each in (*self.groupings, division.grouping)]
-        return {"ids": sorted(self.ids.union(division.train_ids.tolist())), "groupings": groupings}
+        ids = None if self.ids is None else sorted(self.ids.union(division.train_ids.tolist()))
+        return {"ids": ids, "groupings": groupings}
 
 
 def with_noise_version(plan: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,8 @@ import tensorflow as tf
 from tff_adaptive.errors import UserError
 from tff_adaptive.evaluation.evaluator import Evaluator, Scores
 from tff_adaptive.learning.constraints import apply_constraints
-from tff_adaptive.runs import checkpoints, folder, logs, outputs
+from tff_adaptive.models.fingerprint import weights_sha256
+from tff_adaptive.runs import checkpoints, folder, logs, outputs, resuming
 from tff_adaptive.runs.board import Board
 from tff_adaptive.runs.checkpoints import Progress
 from tff_adaptive.runs.console import Console
@@ -47,6 +48,8 @@ class Loop:
         done = self._progress.round
         if done > plan.rounds:
             raise UserError(f"--rounds={plan.rounds} is fewer than the {done} already run.")
+        if done == 0 and plan.is_private:
+            resuming.check_first_weights(setup.record, weights_sha256(setup.model.get_weights()))
         outputs.write_beginning(path, setup)
         if done < plan.rounds:
             (path / folder.SUMMARY).unlink(missing_ok=True)

@@ -38,8 +38,8 @@ def write_beginning(path: Path, setup: Setup) -> None:
     elif record.budget is not None:
         flags = flags | {"epsilon": record.budget, "rounds": flags["rounds"] and plan.rounds}
     folder.write_flags(path, flags)
-    clients = setup.start.lineage.with_run(setup.division)
-    if clients and not (path / folder.CLIENT_IDS).exists():
+    if not (path / folder.CLIENT_IDS).exists():
+        clients = setup.start.lineage.with_run(setup.division)
         folder.write_json(path / folder.CLIENT_IDS, clients, mode=0o600)
 
 

@@ -62,6 +62,15 @@ def check_fingerprints(record: Record, found: Mapping[str, str], config: Config)
             )
 
 
+def check_first_weights(record: Record, sha256: str) -> None:
+    """Refuses to replay a run from other weights, which would put its noise on other updates."""
+    if record.first_weights not in (None, sha256):
+        raise UserError(
+            "This run has no usable checkpoint, and --model now starts from other weights than it "
+            "did, so the run cannot be replayed. Restore them, or start in a new --output_dir."
+        )
+
+
 def check_rounds(record: Record, rounds: int, config: Config) -> None:
     """Refuses a length that the run cannot take."""
     flag = "--rounds" if config.run.rounds else "--megabytes"

@@ -146,6 +146,12 @@ def set_up(config: Config, population: Population, code: Code, record: Record | 
     else:
         if record is not None:
             _check_version_1(record, fingerprints, config, start, code)
+        elif plan.is_private and any(map(graph_hash.has_seeded_stream, graphs)):
+            raise UserError(
+                "The model or the algorithm calls tf.random with a fixed seed. Clients would share "
+                "that known stream, so one client's data would change the others' updates, which "
+                "the guarantee forbids. Leave out the seed, or use one of Keras's random layers."
+            )
         scope = scopes.scope(flags, plan, fingerprints | prepared.fingerprint(), model, graphs)
         record = Record(
             flags=flags,
@@ -153,6 +159,7 @@ def set_up(config: Config, population: Population, code: Code, record: Record | 
             seeded=record.seeded if record else config.run.seed is not None,
             scope=record.scope if record else scope,
             noise_scope=scope,
+            first_weights=fingerprint.weights_sha256(model.get_weights()),
             fingerprints=fingerprints,
             noise_multiplier=plan.noise_multiplier,
             design=design_of(plan),
