@@ -21,8 +21,9 @@ from tff_adaptive.cli import audit as cli
 from tff_adaptive.datasets.population import Population
 from tff_adaptive.errors import UserError
 from tff_adaptive.participation import sampling
-from tff_adaptive.privacy import queries
+from tff_adaptive.privacy import queries, strategies
 from tff_adaptive.privacy.plan import PrivacyPlan
+from tff_adaptive.privacy.samplers import min_separation
 from tff_adaptive.runs import setup, trainer
 from tff_adaptive.runs.api import train
 from tff_adaptive.runs.config import Config
@@ -49,24 +50,24 @@ def run(population, tmp_path):
     def audited(**flags):
         budget = {} if "noise_multiplier" in flags else {"epsilon": 4}
         flags = {**RUN, "canaries": 60, "clipping": "adaptive", **budget, **flags}
-        figures = audit(data=population, model=linear, output_dir=tmp_path, verbose=False, **flags)
-        return figures, " ".join((tmp_path / "audit.md").read_text().split())
+        results = audit(data=population, model=linear, output_dir=tmp_path, verbose=False, **flags)
+        return results, " ".join((tmp_path / "audit.md").read_text().split())
 
     return audited
 
 
 def test_a_sound_run_passes_every_check_and_is_reported(run, tmp_path):
-    figures, words = run()
-    assert figures["failed_checks"] == [] and "found nothing against" in words
-    assert figures["epsilon_lower_bound"] < figures["claimed_epsilon"] <= 4
-    assert 1.5 < figures["estimated_epsilon"] < 6
-    noise = figures["noise_multiplier"]
+    results, words = run()
+    assert results["failed_checks"] == [] and "found nothing against" in words
+    assert results["epsilon_lower_bound"] < results["claimed_epsilon"] <= 4
+    assert 1.5 < results["estimated_epsilon"] < 6
+    noise = results["noise_multiplier"]
     ran = PrivacyPlan(population=160, clients_per_round=40, rounds=16, noise_multiplier=noise)
-    assert figures["claimed_epsilon"] == ran.epsilon_after(16)
-    assert figures["measured_sampling_rate"] == pytest.approx(0.25, abs=0.05)
-    assert figures["energy_over_noise"] == pytest.approx(1, abs=0.05)
+    assert results["claimed_epsilon"] == ran.epsilon_after(16)
+    assert results["measured_sampling_rate"] == pytest.approx(0.25, abs=0.05)
+    assert results["energy_over_noise"] == pytest.approx(1, abs=0.05)
 
-    assert json.loads((tmp_path / "audit.json").read_text()) == figures
+    assert json.loads((tmp_path / "audit.json").read_text()) == results
     assert Image.open(tmp_path / "audit.png").convert("L").getextrema() == (0, 255)
     assert "--canaries=60" in (tmp_path / "flags.txt").read_text()
     with pytest.raises(UserError, match=r"already holds audit\.json"):
@@ -101,8 +102,8 @@ def twice_the_rate(poisson_cohort, rng, population, rate):
 def test_planted_faults_are_caught(run, monkeypatch, owner, name, fault, caught_by):
     sound = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *args: fault(sound, *args))
-    figures, words = run()
-    assert set(figures["failed_checks"]) - {"final_model_lower_bound"} == caught_by
+    results, words = run()
+    assert set(results["failed_checks"]) - {"final_model_lower_bound"} == caught_by
     assert "FAILED" in words
 
 
@@ -114,26 +115,58 @@ def test_planted_faults_are_caught(run, monkeypatch, owner, name, fault, caught_
     ],
 )
 def test_without_noise_the_canaries_are_exposed(run, flags):
-    figures, words = run(noise_multiplier=0, **flags)
-    assert figures["claimed_epsilon"] is None and "claims no privacy" in words
-    assert figures["epsilon_lower_bound"] > 9 and figures["estimated_epsilon"] > 100
-    assert figures["final_model"]["epsilon_lower_bound"] > 1
+    results, words = run(noise_multiplier=0, **flags)
+    assert results["claimed_epsilon"] is None and "claims no privacy" in words
+    assert results["epsilon_lower_bound"] > 9 and results["estimated_epsilon"] > 100
+    assert results["final_model"]["epsilon_lower_bound"] > 1
 
 
 def test_distributed_noise_with_stragglers_from_a_device_file(run, population, tmp_path):
     rows = "".join(f"{name},0.1\n" for name in population.train.ids)
     (tmp_path / "devices.csv").write_text("client_id,failure_chance\n" + rows)
     secure = {"noise_at": "distributed", "secure_aggregation": True, "skip_masks": True}
-    figures, words = run(
+    results, words = run(
         devices=tmp_path / "devices.csv", clients_per_round=100, rounds=6, **secure
     )
-    assert figures["failed_checks"] == [] and "server is not audited" in words
-    assert figures["energy_over_noise"] == pytest.approx(1, abs=0.1)
+    assert results["failed_checks"] == [] and "server is not audited" in words
+    assert results["energy_over_noise"] == pytest.approx(1, abs=0.1)
 
 
 def test_client_noise_in_a_fixed_cohort_on_the_coarsest_grid(run):
-    figures, words = run(noise_at="client", sampling="fixed", compression_bits=2, rounds=4)
-    assert figures["failed_checks"] == [] and "sees only their sum" in words
+    results, words = run(noise_at="client", sampling="fixed", compression_bits=2, rounds=4)
+    assert results["failed_checks"] == [] and "sees only their sum" in words
+
+
+LIMITED = {"sampling": "min_separation", "min_separation": 3, "max_participations": 4}
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"mechanism": "banded", "sampling": "cyclic", "bands": 3},
+        {"mechanism": "blt", "devices": "simulated", "quorum": 30, **LIMITED},
+    ],
+)
+def test_correlated_noise_passes_and_its_estimate_is_near_the_claim(run, flags):
+    results, _ = run(epsilon=8, rounds=12, **flags)
+    assert results["failed_checks"] == []
+    assert results["estimated_epsilon"] == pytest.approx(8, rel=0.35)
+    assert results["energy_over_noise"] == pytest.approx(1, abs=0.05)
+    if "quorum" in flags:
+        assert 0.95 * 4 * 60 <= results["canary_reports"] <= 4 * 60
+
+
+def test_a_broken_separation_and_a_sensitivity_that_is_too_small_are_caught(run, monkeypatch):
+    queue, sensitivity = min_separation._Queue, strategies.sensitivity
+
+    def eager(order, cohort, limits):
+        return queue(order[: 2 * cohort], cohort, limits._replace(separation=2))
+
+    monkeypatch.setattr(min_separation, "_Queue", eager)
+    monkeypatch.setattr(strategies, "sensitivity", lambda *args: sensitivity(*args) / 6)
+    results, words = run(mechanism="banded", bands=3, rounds=7, **LIMITED)
+    assert {"participation", "lower_bound"} <= set(results["failed_checks"])
+    assert "sooner or more often" in words and "returned every 3 rounds" in words
 
 
 def test_without_canaries_the_audit_sees_the_model_that_training_exports(

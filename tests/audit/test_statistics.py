@@ -8,7 +8,7 @@ from scipy import optimize, stats
 from tff_adaptive.keys import derive_key
 from tff_adaptive.privacy import audit_cosines
 from tff_adaptive.privacy.audit import attack
-from tff_adaptive.privacy.audit_bound import chance_of_flagging, false_rate_bound, refuted_epsilon
+from tff_adaptive.privacy.audit_bound import false_rate_bound, flagging_probability, refuted_epsilon
 from tff_adaptive.privacy.audit_cosines import View, direction
 from tff_adaptive.privacy.plan import PrivacyPlan
 
@@ -109,14 +109,14 @@ def test_absent_canaries_have_the_law_of_whole_directions(rounds, dimension):
 
 def test_the_bound_matches_hand_arithmetic():
     # With e^epsilon a = 0.1: T(3, 1) = 3 (0.1 + 0.01), and T(4, 2) = 2 (0.1 T(3, 1) + 0.01).
-    assert chance_of_flagging(2, 4, 0.05, math.log(2), 0.01) == pytest.approx(0.086)
+    assert flagging_probability(2, 4, 0.05, math.log(2), 0.01) == pytest.approx(0.086)
     assert refuted_epsilon(10, 10, 0.001, 0, 0.05) == pytest.approx(math.log(0.05**0.1 / 0.001))
     assert refuted_epsilon(0, 10, 0.001, 0, 0.05) == 0
     assert false_rate_bound(1, 100, 0.05) == pytest.approx(1 - 0.05**0.01)
 
 
 def test_the_bound_covers_a_mechanism_that_uses_all_its_epsilon_and_delta():
-    # With chance delta it exposes everyone at once, and otherwise each e^epsilon times too often.
+    # With probability delta it exposes everyone at once, and otherwise each e^epsilon times too often.
     for flagged, delta in itertools.product(range(1, 101), (0, 1e-3)):
         exact = delta + (1 - delta) * stats.binom.sf(flagged - 1, 100, 0.02 * math.e)
-        assert chance_of_flagging(flagged, 100, 0.02, 1.0, delta) >= exact * (1 - 1e-9)
+        assert flagging_probability(flagged, 100, 0.02, 1.0, delta) >= exact * (1 - 1e-9)

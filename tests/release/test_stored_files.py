@@ -36,6 +36,8 @@ def test_a_run_that_was_cut_off_finishes_with_its_own_cohorts(stored, expected, 
     assert summary["noise_multiplier"] == before["noise_multiplier"]
     if before["epsilon"] is not None:
         assert 0.5 * before["epsilon"] < summary["epsilon"] <= before["epsilon"]
+        report = (stored / name / "privacy.md").read_text()
+        assert "version 1's noise was used in rounds 1 to 3 of this run" in report
     if "weights" in whole:
         for found, weights in zip(result.model.trainable_weights, whole["weights"], strict=True):
             np.testing.assert_allclose(found.numpy(), weights, atol=1e-5)

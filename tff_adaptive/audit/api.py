@@ -16,7 +16,7 @@ from tff_adaptive.runs.api import population_of, remove_if_empty, without_object
 from tff_adaptive.runs.config import Config
 from tff_adaptive.runs.console import Console
 
-FIGURES, WORDS, PLOT = "audit.json", "audit.md", "audit.png"
+RESULTS, WORDS, PLOT = "audit.json", "audit.md", "audit.png"
 # Comparing every round with every other takes the cube of their number.
 _MOST_ROUNDS = 5000
 _NOT_USED = dict.fromkeys(
@@ -53,7 +53,7 @@ def audit(
         # TensorFlow takes seconds to load, so every mistake that can be is caught above.
         from tff_adaptive.audit import plot, report
         from tff_adaptive.audit.canaries import instrumented, with_canaries
-        from tff_adaptive.audit.figures import examine
+        from tff_adaptive.audit.results import examine
         from tff_adaptive.audit.run import observe
         from tff_adaptive.runs import setup
         from tff_adaptive.runtime.graphs import allow_single_threaded_kernels
@@ -69,15 +69,15 @@ def audit(
         store = stack.enter_context(tempfile.TemporaryFile(dir=path))
         seen = observe(ready, canaries, store, console)
         rng = generator(derive_key(ready.secret, ready.record.scope, "absent canaries"))
-        figures, every_round, final_model = examine(plan, seen, rng)
+        results, every_round, final_model = examine(plan, seen, rng)
 
-        words = report.in_words(plan, figures)
-        plot.draw(path / PLOT, figures, every_round, final_model)
+        words = report.in_words(plan, results)
+        plot.draw(path / PLOT, results, every_round, final_model)
         write_text(path / WORDS, f"# Privacy audit\n\n{words}\n\n![The canaries' scores]({PLOT})\n")
         folder.write_flags(path, ready.record.flags | {"canaries": canaries})
-        folder.write_json(path / FIGURES, figures)
-    console.say(f"\n{words}\n\nThis is in {path / WORDS}, beside {FIGURES} and {PLOT}.")
-    return figures
+        folder.write_json(path / RESULTS, results)
+    console.say(f"\n{words}\n\nThis is in {path / WORDS}, beside {RESULTS} and {PLOT}.")
+    return results
 
 
 def _check_rounds(rounds: int) -> None:
@@ -94,7 +94,7 @@ def _claimed_folder(output_dir: str | None, stack: contextlib.ExitStack) -> Path
         stack.callback(remove_if_empty, path)
     else:
         path = Path(output_dir).expanduser()
-    for name in (FIGURES, WORDS, PLOT, folder.FLAGS, folder.MODEL, folder.RECORD):
+    for name in (RESULTS, WORDS, PLOT, folder.FLAGS, folder.MODEL, folder.RECORD):
         if (path / name).exists():
             raise UserError(
                 f"--output_dir={path} already holds {name}. Choose another folder: an audit trains "

@@ -61,7 +61,7 @@ def flat(tensors: Any) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CanaryInputs:
-    """Adds to each client's input a canary's direction, which is empty for a real client."""
+    """Adds to each client's input a canary's direction, which is empty for any other client."""
 
     ordinary: ClientInputs
     canary_keys: Sequence[np.ndarray]
@@ -70,7 +70,9 @@ class CanaryInputs:
     def __call__(self, keys: ClientKeys) -> Any:
         number = keys.client - (len(self.ordinary.clients) - len(self.canary_keys))
         canary = np.zeros(0, np.float32)
-        if number >= 0:
+        if number >= len(self.canary_keys):  # A stand-in: a canary's empty data, and no direction.
+            keys = keys._replace(client=keys.client - len(self.canary_keys))
+        elif number >= 0:
             canary = direction(self.canary_keys[number], self.dimension)
         return OrderedDict(self.ordinary(keys), canary=canary)
 

@@ -16,15 +16,18 @@ from tff_adaptive.privacy.report import format_epsilon
 _BINS = 45
 
 
-def draw(path: Path, figures: Mapping[str, Any], every_round: Finding, final: Finding) -> None:
+def draw(path: Path, results: Mapping[str, Any], every_round: Finding, final: Finding) -> None:
     """Writes a panel for each adversary."""
     figure = Figure(figsize=(11, 4.4), layout="constrained")
-    claim = f"Claimed epsilon {format_epsilon(figures['claimed_epsilon'])}"
-    claim += f" at delta {figures['delta']:g}"
-    figure.suptitle(claim if figures["noise_multiplier"] else "No noise, and no claim")
+    claim = f"Claimed epsilon {format_epsilon(results['claimed_epsilon'])}"
+    claim += f" at delta {results['delta']:g}"
+    figure.suptitle(claim if results["noise_multiplier"] else "No noise, and no claim")
     combined = "log-likelihood ratio of the cosines with all rounds"
-    labels = combined if figures["rounds"] > 1 else "cosine", "cosine with the model's change"
-    panels, founds = figure.subplots(1, 2), (figures, figures["final_model"])
+    labels = (
+        "cosine" if every_round.scores_are_cosines else combined,
+        "cosine with the model's change",
+    )
+    panels, founds = figure.subplots(1, 2), (results, results["final_model"])
     for axes, adversary, finding, found, label in zip(
         panels, ADVERSARIES, (every_round, final), founds, labels, strict=True
     ):

@@ -4,11 +4,13 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
+from tff_adaptive.audit.schedule import GROUP_OVER_COHORT
 from tff_adaptive.privacy.plan import PrivacyPlan
 from tff_adaptive.privacy.report import format_epsilon, opening_lines
 from tff_adaptive.text_tables import markdown
+from tff_adaptive.wording import counted
 
-Figures = Mapping[str, Any]
+Results = Mapping[str, Any]
 ADVERSARIES = ("every round", "the final model")
 # Beyond these, the attack is weak enough for the reader to be told.
 _CROWDED_ENERGY, _WEIGHTS_PER_ROUND, _FEW_WEIGHTS = 1.2, 10, 1000
@@ -16,42 +18,55 @@ _CROWDED_ENERGY, _WEIGHTS_PER_ROUND, _FEW_WEIGHTS = 1.2, 10, 1000
 
 def introduction(plan: PrivacyPlan, canaries: int) -> str:
     line = (
-        f"Auditing {plan.rounds} rounds of {plan.clients_per_round} clients, drawn from "
+        f"Auditing {plan.rounds} rounds of {plan.clients_per_round} clients, sampled from "
         f"{plan.population - canaries:,} real ones and {canaries:,} canaries."
     )
     return "\n".join([*opening_lines(plan), line])
 
 
-def in_words(plan: PrivacyPlan, figures: Figures) -> str:
+def in_words(plan: PrivacyPlan, results: Results) -> str:
     """Returns Markdown that also reads well on a terminal."""
-    canaries = figures["canaries"]
+    canaries = results["canaries"]
     method = (
         f"{canaries:,} canaries joined {plan.population - canaries:,} real clients, and the claim "
-        "is for that larger population. Each sent its own random direction whenever it was drawn. "
-        f"A quarter of them tuned the attack and chose its threshold; the other "
-        f"{figures['scored_canaries']:,} were scored against {figures['absent_canaries']:,} "
-        "directions that took no part. The adversary is not told who was drawn when."
+        "is for that larger population. Each sent its own random direction whenever it took "
+        f"part. A quarter of them tuned the attack and chose its threshold; the other "
+        f"{results['scored_canaries']:,} were scored against {results['absent_canaries']:,} "
+        f"directions that took no part. {_schedule(plan)}"
     )
     meaning = (
         "The lower bound is evidence: at 95% confidence, this run's epsilon is no smaller. The "
         "estimate is not: it is the epsilon of the Gaussian mechanism that best fits the cosines, "
-        "and chance can put it above a true claim. Neither can show that a run is private, since a "
+        "and sampling error can put it above a true claim. Neither can show that a run is private, since a "
         "better attack may exist."
     )
-    limits = [textwrap.fill(f"- {s}", 96, subsequent_indent="  ") for s in _limits(plan, figures)]
+    limits = [textwrap.fill(f"- {s}", 96, subsequent_indent="  ") for s in _limits(plan, results)]
     verdict, method, meaning = (
-        textwrap.fill(text, 96) for text in (_verdict(plan, figures), method, meaning)
+        textwrap.fill(text, 96) for text in (_verdict(plan, results), method, meaning)
     )
-    return "\n\n".join([verdict, _table(figures), method, meaning, "\n".join(limits)]).strip()
+    return "\n\n".join([verdict, _table(results), method, meaning, "\n".join(limits)]).strip()
 
 
-def _verdict(plan: PrivacyPlan, figures: Figures) -> str:
-    failed, claim = figures["failed_checks"], format_epsilon(figures["claimed_epsilon"])
+def _schedule(plan: PrivacyPlan) -> str:
+    """Says when canaries took part, and what the adversary knows of that."""
+    separation, cap = plan._sampler.pattern(plan.rounds)
+    if not plan._sampler.is_secret:
+        return (
+            "Canaries followed the worst schedule that the limits allow, and the adversary knows "
+            "it: each began as early as the cohorts had room"
+            + (f", and returned every {counted(separation, 'round')}." if cap > 1 else ".")
+        )
+    told = " It is told each canary's group." if separation > 1 else ""
+    return "The adversary is not told who was sampled when." + told
+
+
+def _verdict(plan: PrivacyPlan, results: Results) -> str:
+    failed, claim = results["failed_checks"], format_epsilon(results["claimed_epsilon"])
     faults = [
         f"From {adversary}, epsilon is at least {found['epsilon_lower_bound']:g}."
         for adversary, found, check in zip(
             ADVERSARIES,
-            (figures, figures["final_model"]),
+            (results, results["final_model"]),
             ("lower_bound", "final_model_lower_bound"),
             strict=True,
         )
@@ -59,12 +74,14 @@ def _verdict(plan: PrivacyPlan, figures: Figures) -> str:
     ]
     if "sampling_rate" in failed:
         faults.append(
-            f"Canaries were drawn at a rate of {figures['measured_sampling_rate']:.3g}, and the "
-            f"plan charges for {figures['sampling_rate']:.3g}."
+            f"Canaries were sampled at a rate of {results['measured_sampling_rate']:.3g}, and the "
+            f"plan charges for {results['sampling_rate']:.3g}."
         )
+    if "participation" in failed:
+        faults.append("A client took part sooner or more often than the plan allows.")
     if "noise" in failed:
         faults.append(
-            f"The rounds hold at most {figures['energy_over_noise']:.1%} of the variance that the "
+            f"The rounds hold at most {results['energy_over_noise']:.1%} of the variance that the "
             "plan's noise should give them."
         )
     if not plan.is_private:
@@ -75,16 +92,18 @@ def _verdict(plan: PrivacyPlan, figures: Figures) -> str:
     return f"The audit found nothing against {stated}."
 
 
-def _table(figures: Figures) -> str:
-    rows = [("adversary sees", "estimated epsilon", "lower bound", "canaries flagged", "by chance")]
-    for adversary, found in zip(ADVERSARIES, (figures, figures["final_model"]), strict=True):
+def _table(results: Results) -> str:
+    rows = [
+        ("adversary sees", "estimated epsilon", "lower bound", "true positives", "false positives")
+    ]
+    for adversary, found in zip(ADVERSARIES, (results, results["final_model"]), strict=True):
         low, high = found["estimated_epsilon_range"]
         rows.append(
             (
                 adversary,
                 f"{_short(found['estimated_epsilon'])} ({_short(low)} to {_short(high)})",
                 f"{found['epsilon_lower_bound']:.2f}",
-                f"{found['flagged_canaries'] / figures['scored_canaries']:.1%}",
+                f"{found['flagged_canaries'] / results['scored_canaries']:.1%}",
                 f"{100 * found['false_positive_rate']:.2g}%",
             )
         )
@@ -95,39 +114,47 @@ def _short(epsilon: float) -> str:
     return f"{epsilon:.2f}" if epsilon < 100 else f"{epsilon:,.0f}"
 
 
-def _limits(plan: PrivacyPlan, figures: Figures) -> list[str]:
-    ceiling, weights = figures["largest_possible_lower_bound"], figures["trainable_weights"]
+def _limits(plan: PrivacyPlan, results: Results) -> list[str]:
+    ceiling, weights = results["largest_possible_lower_bound"], results["trainable_weights"]
     limits = []
-    if (figures["claimed_epsilon"] or ceiling) >= ceiling:
+    if (results["claimed_epsilon"] or ceiling) >= ceiling:
         limits.append(f"This audit's lower bound cannot pass {ceiling:g}, however much leaks.")
     if weights < max(_FEW_WEIGHTS, _WEIGHTS_PER_ROUND * plan.rounds):
         limits.append(
             f"The model has only {weights:,} trainable weights for {plan.rounds} rounds, so random "
             "directions overlap. The bound stays valid but is weak, and the estimate is rough."
         )
+    room = plan.largest_cohort * plan._sampler.pattern(plan.rounds).separation
+    room = min(room, plan.largest_cohort * plan.rounds)
+    if not plan._sampler.is_secret and results["canaries"] > GROUP_OVER_COHORT * room:
+        limits.append(
+            "The cohorts had no room for some canaries to follow that schedule, and they never "
+            f"took part. For a stronger bound, use --canaries={int(GROUP_OVER_COHORT * room)} or "
+            "fewer, or larger cohorts."
+        )
     if not plan.is_private:
         return limits
-    if figures["energy_over_noise"] > _CROWDED_ENERGY:
+    if results["energy_over_noise"] > _CROWDED_ENERGY:
         limits.append(
-            f"The rounds have {figures['energy_over_noise']:.2f} times the variance of the planned "
+            f"The rounds have {results['energy_over_noise']:.2f} times the variance of the planned "
             "noise. The rest, mostly other clients' updates, hides canaries from this attack but "
-            "not from an adversary who knows those clients, so the figures understate the leak."
+            "not from an adversary who knows those clients, so both values understate the leak."
         )
     if plan.noise_at == "client":
         limits.append(
             "The claim is against a server that reads each client's message. The audit sees only "
-            "their sum, with everyone's noise, so expect figures far below the claim."
+            "their sum, with everyone's noise, so expect values far below the claim."
         )
     elif plan.sensitivity > 1:
         limits.append(
             "The claim allows for one update being swapped for its opposite. A canary moves the "
-            "sum half as far as that, so expect figures well below the claim."
+            "sum half as far as that, so expect values well below the claim."
         )
     if plan.noise_at == "distributed":
         limits.append("The separate guarantee against the server is not audited.")
     if (
         plan.clipping == "adaptive"
-        and figures["canaries"] / plan.population >= 1 - plan.clip_quantile
+        and results["canaries"] / plan.population >= 1 - plan.clip_quantile
     ):
         limits.append(
             "Canaries are always clipped, and so many of them drive the adaptive clip norm up "

@@ -7,12 +7,17 @@ from typing import IO
 import numpy as np
 
 from tff_adaptive.audit.canaries import CanaryInputs, flat, release_in
+from tff_adaptive.audit.schedule import CanarySchedule
 from tff_adaptive.keys import derive_key
+from tff_adaptive.privacy.audit_turns import strategy_matrix
 from tff_adaptive.privacy.plan import PrivacyPlan
 from tff_adaptive.runs.console import Console
 from tff_adaptive.runs.round_metrics import RoundMetrics
 from tff_adaptive.runs.setup import Setup
 from tff_adaptive.runs.trainer import ClientInputs, Trainer
+
+# How many numbers are worked on at once.
+_BLOCK = 1 << 22
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -20,9 +25,11 @@ class Observations:
     """What a run with canaries showed.
 
     Attributes:
-      releases: A row for each round: its noised mean update.
+      releases: A row for each round: its noised mean update. With correlated noise, the rows
+        are divided by their noise's scale and multiplied by the strategy, so their noise is
+        independent again.
       final_change: The initial weights less the exported ones, which has an update's sign.
-      asked, reported: How many times in all a canary was drawn, and reached the sum.
+      sampled, reported: How many times in all a canary was sampled, and reached the sum.
       noise_energy: The sum over rounds of a release's squared length, in units of the variance
         that the plan promises each of its numbers. None without privacy.
     """
@@ -30,7 +37,8 @@ class Observations:
     keys: list[np.ndarray]
     releases: np.ndarray
     final_change: np.ndarray
-    asked: int
+    schedule: CanarySchedule
+    sampled: int
     reported: int
     noise_energy: float | None
 
@@ -38,11 +46,12 @@ class Observations:
 def observe(ready: Setup, canaries: int, store: IO[bytes], console: Console) -> Observations:
     """Runs every round. The releases go into `store`, as together they may not fit in memory."""
     plan, clients = ready.schedule.plan, ready.population.train
-    first_canary = len(clients) - canaries
+    schedule, correlated = CanarySchedule(ready, canaries), bool(plan._mechanism.buffers)
     dimension = sum(weight.shape.num_elements() for weight in ready.model.trainable_weights)
     keys = [derive_key(ready.secret, ready.record.scope, "canary", n) for n in range(canaries)]
-    trainer = Trainer(ready, CanaryInputs(ClientInputs(clients, ready.features), keys, dimension))
-    asked, reported, energy = 0, 0, 0.0
+    inputs = CanaryInputs(ClientInputs(clients, ready.features), keys, dimension)
+    trainer = Trainer(ready, inputs, schedule.outcome)
+    sampled, reported, energy = 0, 0, 0.0
     with trainer.running(console.say), contextlib.ExitStack() as stack:
         progress = start = trainer.start()
         console.start(0, plan.rounds)
@@ -50,20 +59,26 @@ def observe(ready: Setup, canaries: int, store: IO[bytes], console: Console) -> 
         while progress.round < plan.rounds:
             (state, outcome, metrics, seconds), progress = trainer.advance(progress)
             release = release_in(state)
-            store.write(release.tobytes())
-            asked += int(np.count_nonzero(outcome.asked >= first_canary))
-            if not metrics.abandoned:
-                reported += int(np.count_nonzero(outcome.reported >= first_canary))
-            if plan.is_private:
+            if correlated:
+                release /= _stddev(plan, metrics)
+            elif plan.is_private:
                 energy += _energy(plan, release.astype(np.float64), metrics)
+            store.write(release.tobytes())
+            sampled += schedule.count_in(outcome.asked)
+            if not metrics.abandoned:
+                reported += schedule.count_in(outcome.reported)
             line = {"round": progress.round, "seconds": seconds, "epsilon": None}
             console.show(line | {"train_loss": metrics.train_loss})
     store.flush()
+    releases = np.memmap(store, np.float32, "r+", shape=(plan.rounds, dimension))
+    if correlated:
+        energy = _decorrelate(releases, plan._mechanism.coefficients(plan.rounds))
     return Observations(
         keys=keys,
-        releases=np.memmap(store, np.float32, "r", shape=(plan.rounds, dimension)),
+        releases=releases,
         final_change=flat(start.weights) - flat(progress.weights),
-        asked=asked,
+        schedule=schedule,
+        sampled=sampled,
         reported=reported,
         noise_energy=energy if plan.is_private else None,
     )
@@ -75,6 +90,21 @@ def _energy(plan: PrivacyPlan, release: np.ndarray, metrics: RoundMetrics) -> fl
         draws = 0 if metrics.abandoned else metrics.clients
     if not draws:  # No noise was due, and none is missing.
         return release.size
+    return float(release @ release) / (draws * _stddev(plan, metrics) ** 2)
+
+
+def _stddev(plan: PrivacyPlan, metrics: RoundMetrics) -> float:
+    """The standard deviation that the plan promises for one draw of noise on the mean."""
     assert plan.divisor is not None and metrics.clip_norm is not None
-    stddev = plan.update_noise_multiplier * float(metrics.clip_norm) / plan.divisor
-    return float(release @ release) / (draws * stddev**2)
+    return plan.update_noise_multiplier * float(metrics.clip_norm) / plan.divisor
+
+
+def _decorrelate(releases: np.ndarray, coefficients: np.ndarray) -> float:
+    """Multiplies the releases by the strategy, in place, and returns the sum of their squares."""
+    strategy, energy = strategy_matrix(coefficients), 0.0
+    step = max(1, _BLOCK // len(releases))
+    for start in range(0, releases.shape[1], step):
+        block = strategy @ releases[:, start : start + step]
+        releases[:, start : start + step] = block
+        energy += float(np.square(block).sum())
+    return energy

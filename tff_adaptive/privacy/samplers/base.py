@@ -34,6 +34,10 @@ class Cohorts(abc.ABC):
     def did_not_start(self, clients: Sequence[int] | np.ndarray) -> None:  # noqa: B027
         """Records that these clients of the latest cohort were unavailable, and sent nothing."""
 
+    def first_turns(self, clients: np.ndarray) -> np.ndarray:
+        """Returns how many rounds pass before each client can be sampled. It is secret."""
+        return np.zeros(len(clients), np.int64)
+
 
 class Sampler(abc.ABC):
     """Decides who is sampled in each round, and what that costs in privacy.

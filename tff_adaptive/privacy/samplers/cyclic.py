@@ -94,3 +94,6 @@ class _CyclicCohorts(Cohorts):
         members = np.flatnonzero(self._group_of == (round_number - 1) % self._sampler.groups)
         rng, rate = self._generators(round_number), self._sampler.participation_probability
         return members[sampling.poisson_cohort(rng, len(members), rate)]
+
+    def first_turns(self, clients: np.ndarray) -> np.ndarray:
+        return self._group_of[clients]

@@ -20,33 +20,36 @@ _LEAST_VARIANCE = 0.8
 def examine(
     plan: PrivacyPlan, seen: Observations, rng: np.random.Generator
 ) -> tuple[dict[str, Any], Finding, Finding]:
-    """Returns the figures, and the findings from every round and from the final model."""
+    """Returns the results, and the findings from every round and from the final model."""
     canaries, dimension = len(seen.keys), seen.releases.shape[1]
-    chances = canaries * plan.rounds
+    schedule, rate = seen.schedule, plan._sampler.participation_probability
+    opportunities = max(schedule.opportunities, 1)
     reports = max(plan.clients_per_round * plan.report_chance, 1)
+    reporting = min(reports, plan.quorum or reports) / plan.clients_per_round
     every_round = attack(
         seen.releases,
         seen.keys,
         rng,
         delta=plan.delta,
-        rate=min(reports, plan.quorum or reports) / plan.population,
-        measured_rate=seen.reported / chances,
+        rate=1.0 if schedule.scripted else rate * reporting,
+        measured_rate=None if schedule.scripted else seen.reported / opportunities,
+        turns=schedule.turns,
     )
     final_model = attack(seen.final_change[None], seen.keys, rng, delta=plan.delta)
 
     claim, energy = plan.epsilon_after(plan.rounds), seen.noise_energy
     numbers = seen.releases.size
-    stated_rate = plan.clients_per_round / plan.population
     failed = {
         "lower_bound": claim is not None and every_round.lower_bound > claim,
         "final_model_lower_bound": claim is not None and final_model.lower_bound > claim,
         # A fixed-size cohort's count varies less than the binomial, so this serves for both.
-        "sampling_rate": stats.binom.sf(seen.asked - 1, chances, stated_rate) < _FALSE_ALARM,
+        "sampling_rate": stats.binom.sf(seen.sampled - 1, opportunities, rate) < _FALSE_ALARM,
+        "participation": not schedule.limits_kept,
         # Updates only add to the length that the noise alone would give.
         "noise": energy is not None
         and stats.chi2.cdf(energy / _LEAST_VARIANCE, numbers) < _FALSE_ALARM,
     }
-    figures = {
+    results = {
         "format_version": folder.FORMAT_VERSION,
         "claimed_epsilon": claim if claim is not None and math.isfinite(claim) else None,
         **_of_finding(every_round),
@@ -56,17 +59,20 @@ def examine(
         "confidence": CONFIDENCE,
         "canaries": canaries,
         "scored_canaries": len(every_round.scores),
+        "canary_reports": seen.reported,
         "absent_canaries": len(every_round.absent_scores),
         "population": plan.population,
         "clients_per_round": plan.clients_per_round,
         "rounds": plan.rounds,
         "noise_multiplier": plan.noise_multiplier,
         "trainable_weights": dimension,
-        "sampling_rate": stated_rate,
-        "measured_sampling_rate": seen.asked / chances,
+        "mechanism": plan.mechanism if plan.is_private else None,
+        "sampling": plan.sampling,
+        "sampling_rate": rate,
+        "measured_sampling_rate": seen.sampled / opportunities,
         "energy_over_noise": None if energy is None else energy / numbers,
     }
-    return figures, every_round, final_model
+    return results, every_round, final_model
 
 
 def _of_finding(finding: Finding) -> dict[str, Any]:
