@@ -160,7 +160,7 @@ def test_a_broken_separation_and_a_sensitivity_that_is_too_small_are_caught(run,
     queue, sensitivity = min_separation._Queue, strategies.sensitivity
 
     def eager(order, cohort, limits):
-        return queue(order[: 2 * cohort], cohort, limits._replace(separation=2))
+        return queue(np.arange(2 * cohort), cohort, limits._replace(separation=2))
 
     monkeypatch.setattr(min_separation, "_Queue", eager)
     monkeypatch.setattr(strategies, "sensitivity", lambda *args: sensitivity(*args) / 6)

@@ -116,7 +116,7 @@ def test_the_bound_matches_hand_arithmetic():
 
 
 def test_the_bound_covers_a_mechanism_that_uses_all_its_epsilon_and_delta():
-    # With probability delta it exposes everyone at once, and otherwise each e^epsilon times too often.
+    # With probability delta it exposes everyone at once, and else each e^epsilon times too often.
     for flagged, delta in itertools.product(range(1, 101), (0, 1e-3)):
         exact = delta + (1 - delta) * stats.binom.sf(flagged - 1, 100, 0.02 * math.e)
         assert flagging_probability(flagged, 100, 0.02, 1.0, delta) >= exact * (1 - 1e-9)

@@ -110,6 +110,8 @@ def test_the_counters_are_rebuilt_on_resuming_and_on_repeating_a_round():
 def test_cohorts_that_depend_on_their_round_cannot_be_drawn_out_of_turn():
     with pytest.raises(UserError, match="Round 1 comes next"):
         plan_with().cohorts().sample(2)
+    with pytest.raises(UserError, match="counted from 1"):
+        plan_with("cyclic").cohorts().sample(0)
     for sampling in ("cyclic", "min_separation"):
         with pytest.raises(UserError, match=r"plan\.cohorts\(\)"):
             plan_with(sampling).sample()

@@ -105,8 +105,8 @@ def grid_for(plan: PrivacyPlan, number_of_weights: int) -> Grid:
     limit = 2 ** (bits - 1) - 1
     # Rotated coordinates are nearly normal, with standard deviation norm / sqrt(size). Few bits are
     # better spent on the bulk than on the far tail.
-    deviations = min(3 + bits / 4, 6, math.sqrt(size))
-    longest = limit * math.sqrt(size) / deviations
+    stddevs = min(3 + bits / 4, 6, math.sqrt(size))
+    longest = limit * math.sqrt(size) / stddevs
     clip_steps = longest
     if is_local(plan):
         noise_norm = plan.update_noise_multiplier * (math.sqrt(size) + _ROUNDING_TAIL)

@@ -36,7 +36,7 @@ def build_private_aggregator(plan: PrivacyPlan) -> "PrivateMeanFactory":
 
     The state holds the key of the noise. Keep it secret, and never run two different cohorts from
     one state: they would get the same noise, which cancels in their difference. A loop that may go
-    back to a saved state must draw the same cohorts again, by giving `plan.sample` a key.
+    back to a saved state must draw the same cohorts again, by giving `plan.cohorts` a secret.
 
     With correlated noise the state also holds `noise_buffers`, which are as secret as the key, and
     `noise_stddev` is that of the independent noise before it is correlated. Call `next` exactly
@@ -66,8 +66,8 @@ class PrivateMeanFactory(tff.aggregators.UnweightedAggregationFactory):
 
         Args:
           keyed: If false, clients draw fresh randomness at every call. If true, the process is
-            repeatable and has `next(state, value, ticket)`. Each client's ticket, of `TICKET_TYPE`,
-            holds a secret key that is new in each round, and the number of clients sampled.
+            repeatable and has `next(state, value, ticket)`. The last, of `TICKET_TYPE`, holds each
+            client's secret key, which is new in each round, and the number of clients sampled.
         """
         return _process(_Steps(self.plan, value_type), value_type, keyed)
 

@@ -37,8 +37,8 @@ def in_words(plan: PrivacyPlan, results: Results) -> str:
     meaning = (
         "The lower bound is evidence: at 95% confidence, this run's epsilon is no smaller. The "
         "estimate is not: it is the epsilon of the Gaussian mechanism that best fits the cosines, "
-        "and sampling error can put it above a true claim. Neither can show that a run is private, since a "
-        "better attack may exist."
+        "and sampling error can put it above a true claim. Neither can show that a run is "
+        "private, since a better attack may exist."
     )
     limits = [textwrap.fill(f"- {s}", 96, subsequent_indent="  ") for s in _limits(plan, results)]
     verdict, method, meaning = (

@@ -1,1 +1,1 @@
-"""Who is asked and who reports: sampling, availability and stragglers."""
+"""Who is sampled and who reports: sampling, availability and stragglers."""

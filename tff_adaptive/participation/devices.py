@@ -31,7 +31,7 @@ class Devices:
     failure_chance: np.ndarray
 
     def availability_at(self, hour: float, clients: np.ndarray) -> np.ndarray:
-        """Returns the chance that each of `clients` is eligible at a time of day."""
+        """Returns the probability that each of `clients` is eligible at a time of day."""
         wave = np.cos(_angle(hour - self.peak_hour[clients]))
         return self.availability[clients] + self._amplitude(clients) * wave
 

@@ -12,9 +12,9 @@ _GROUPS = 5
 _COLUMNS = {
     "clients": ("clients", "{:,}"),
     "median_seconds": ("median seconds", "{:,.2f}"),
-    "asked": ("asked", "{:,}"),
+    "asked": ("sampled", "{:,}"),
     "reported": ("reported", "{:,}"),
-    "report_rate": ("reported / asked", "{:.1%}"),
+    "report_rate": ("reported / sampled", "{:.1%}"),
     "share_of_reports": ("share of reports", "{:.1%}"),
     "test_examples": ("test examples", "{:,}"),
     "accuracy": ("accuracy", "{:.2%}"),
@@ -29,7 +29,7 @@ def fairness_table(
     correct: np.ndarray | None = None,
     total: np.ndarray | None = None,
 ) -> dict[str, Any]:
-    """Returns JSON-able figures for each fifth of the devices by their time, fastest first.
+    """Returns JSON-able metrics for each fifth of the devices by their time, fastest first.
 
     Each array has a count for every client of the fleet: of rounds, or of its test examples. Leave
     out `correct` and `total` where clients have no test data. Devices of equal speed stay
@@ -91,7 +91,7 @@ def fairness_markdown(table: Mapping[str, Any]) -> str:
     for what, key in [("Report rate", "report_rate_gap"), ("Accuracy", "accuracy_gap")]:
         if table[key] is not None:
             lines += [f"{what}, fastest minus slowest: {100 * table[key]:+.2f} points.", ""]
-    return "\n".join([*lines, "These figures have no noise: the guarantee does not cover them.\n"])
+    return "\n".join([*lines, "These metrics have no noise: the guarantee does not cover them.\n"])
 
 
 def _ratio(part: int, whole: int) -> float | None:

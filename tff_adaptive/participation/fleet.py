@@ -1,4 +1,4 @@
-"""Playing out a round: which of the clients asked are eligible, fail, run late or report.
+"""Playing out a round: which of the sampled clients are unavailable, fail, run late or report.
 
 The guarantee needs each client's fate to be its own. So it depends on the client's device, public
 nominal work, the round's number and independent draws: never on anyone's data, on who else
@@ -37,7 +37,7 @@ class Work:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Outcome:
-    """Each client `asked` is in exactly one of the other four arrays, in the order of asking."""
+    """`asked` holds the sampled clients. Each is in exactly one of the other four arrays."""
 
     asked: np.ndarray
     unavailable: np.ndarray
@@ -57,11 +57,11 @@ class Fleet:
 
     Attributes:
       size: The number of clients.
-      report_chance: The least, over the day, of the population's mean chance that a client who
-        is asked is eligible, does not fail and meets the deadline. The quorum is left aside.
-      dropout_chance: Likewise the greatest mean chance that it is eligible and then fails or
-        misses the deadline. It is a share of those asked, not of those who start.
-      start_chance: Likewise the greatest mean chance that it is eligible.
+      report_chance: The least, over the day, of the population's mean probability that a sampled
+        client is available, does not fail and meets the deadline. The quorum is left aside.
+      dropout_chance: Likewise the greatest mean probability that it is available and then fails or
+        misses the deadline. It is a fraction of those sampled, not of those who start.
+      start_chance: Likewise the greatest mean probability that it is available.
     """
 
     def __init__(
@@ -114,7 +114,7 @@ class Fleet:
     def play(
         self, round_number: int, drawn: Sequence[int] | np.ndarray, generator: np.random.Generator
     ) -> Outcome:
-        """Asks the `drawn` clients, and replaces none. `generator` is this round's, and secret."""
+        """Plays the `drawn` clients, replacing none. `generator` is this round's, and secret."""
         asked = np.array(drawn, np.int64)
         if self._devices is None:
             return Outcome(asked, asked[:0], asked[:0], asked[:0], asked, 0.0)
@@ -154,7 +154,7 @@ class Fleet:
         if devices.daily_range(1 - devices.failure_chance)[1] < 1e-9:
             return (
                 f"With --devices={self._settings.devices} no client can ever report. Raise the "
-                "devices' availability, or lower their failure chance."
+                "devices' availability, or lower their failure probability."
             )
         return (
             f"No client can meet --deadline_seconds={self._deadline}. The median device takes "

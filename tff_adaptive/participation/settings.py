@@ -22,8 +22,8 @@ class ParticipationSettings(Settings):
     )
     device_availability: float = setting(
         0.85,
-        "The chance that a device is eligible, averaged over the day. It rises and falls with "
-        "the device's own time of day.",
+        "The probability that a device is available, averaged over the day. It rises and falls "
+        "with the device's own time of day.",
         above=0,
         at_most=1,
         needs=[_DEVICES],
@@ -56,7 +56,7 @@ class ParticipationSettings(Settings):
     )
     device_failure_chance: float = setting(
         0.03,
-        "The chance that a device starts a round and never reports.",
+        "The probability that a device starts a round and never reports.",
         at_least=0,
         below=1,
         needs=[_DEVICES],
@@ -78,9 +78,9 @@ class ParticipationSettings(Settings):
     )
     quorum: int | None = setting(
         None,
-        "Close a round when this many clients have reported; ask for more with "
-        "--clients_per_round. One client can then displace another, which doubles the "
-        "sensitivity that is charged.",
+        "Close a round when this many clients have reported; sample more than that with "
+        "--clients_per_round. With Poisson or cyclic sampling, one client can then displace "
+        "another, which doubles the sensitivity that is charged.",
         at_least=1,
     )
 
@@ -98,5 +98,5 @@ class ParticipationSettings(Settings):
 
     @property
     def ideal(self) -> bool:
-        """Whether every client that is asked reports, in no time."""
+        """Whether every client that is sampled reports, in no time."""
         return self.devices == IDEAL

@@ -160,10 +160,12 @@ def failure_delta(epsilon: float, probability: float) -> float:
     return (1 + math.exp(epsilon)) * probability if epsilon < 700 else math.inf
 
 
-def calibrate(epsilon_at: Callable[[float], float], budget: float) -> float | None:
+def calibrate(
+    epsilon_at: Callable[[float], float], budget: float, guess: float = 1.0
+) -> float | None:
     """Returns the least noise, to four digits, that keeps `epsilon_at` within `budget`, if any."""
     spent = functools.cache(epsilon_at)
-    low = high = 1.0
+    low = high = guess
     while spent(high) > budget:
         low, high = high, high * 4
         if high > NOISE_RANGE[1]:

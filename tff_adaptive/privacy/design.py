@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 _BANDS_TRIED = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64)
 # Fewer bands are preferred if their error is within this factor of the least.
 _NEARLY_AS_GOOD = 1.005
+# The search stops at bands whose error is this many times the least so far.
+_CLEARLY_WORSE = 1.1
 # A longer run gets the strategy of a run this long, which bounds the time to optimise it.
 _LONGEST_HORIZON = 100_000
 
@@ -46,10 +48,18 @@ def best_bands(plan: "PrivacyPlan") -> int:
         spent = bare(bands=1).epsilon_after(plan.rounds) or math.inf
         budget = spent if math.isfinite(spent) else DEFAULT_EPSILON
     most = int(min(plan._sampler.most_bands, plan.rounds, _BANDS_TRIED[-1]))
+    candidates = {min(each, most) for each in _BANDS_TRIED}
+    if plan._sampler.has_bands:  # A last turn that is cut short costs as much as a whole one.
+        candidates = {math.ceil(plan.rounds / math.ceil(plan.rounds / b)) for b in candidates}
     errors: dict[int, float] = {}
-    for bands in sorted({min(each, most) for each in _BANDS_TRIED}):
-        errors[bands] = expected_error(bare(bands=bands, epsilon=budget, noise_multiplier=None))
-        if errors[bands] > 1.15 * min(errors.values()):
+    noise = 1.0
+    # Calibrating is the slow part. So begin with the most bands, which long runs usually want, and
+    # start each search from the last one's answer.
+    for bands in sorted(candidates, reverse=True):
+        draft = bare(bands=bands, epsilon=None, noise_multiplier=noise)
+        noise = draft._calibrated(budget, guess=noise)
+        errors[bands] = expected_error(dataclasses.replace(draft, noise_multiplier=noise))
+        if errors[bands] > _CLEARLY_WORSE * min(errors.values()):
             break
     return min(b for b, error in errors.items() if error <= _NEARLY_AS_GOOD * min(errors.values()))
 

@@ -16,7 +16,7 @@ def fresh_key() -> tf.Tensor:
     seed, which can be searched.
     """
     # Only the line reader accepts a file without a size. It drops two of the 256 byte values,
-    # which leaves 127.8 bits. Sixteen lines hold under 16 bytes with a chance below 1e-28.
+    # which leaves 127.8 bits. Sixteen lines hold under 16 bytes with probability below 1e-28.
     lines = tf.data.TextLineDataset("/dev/urandom", buffer_size=4096).take(16).batch(16)
     text = tf.strings.reduce_join(lines.get_single_element())
     return tf.reshape(tf.io.decode_raw(tf.strings.substr(text, 0, 16), tf.int64), [2])

@@ -189,7 +189,7 @@ class PrivacyPlan(PlanSettings):
     def epsilon_after(self, rounds: int) -> float | None:
         """Returns epsilon at `delta`, rounded up, or None without privacy.
 
-        It takes milliseconds and is valid beyond `self.rounds`, so call it every round.
+        It is valid beyond `self.rounds`. It takes milliseconds, more after thousands of rounds.
         """
         if rounds < 0:
             raise UserError(f"rounds={rounds} must be at least 0.")
@@ -352,7 +352,7 @@ class PrivacyPlan(PlanSettings):
         elif self.strategy is None:
             self._set(strategy=design.best_strategy(self, mechanism))
 
-    def _calibrated(self, budget: float) -> float:
+    def _calibrated(self, budget: float, guess: float = 1.0) -> float:
         if accounting.failure_delta(budget, self._failure_probability * self.rounds) > (
             0.9 * self.delta
         ):
@@ -363,7 +363,7 @@ class PrivacyPlan(PlanSettings):
                 "more noise, or raise --epsilon."
             )
         noise = accounting.calibrate(
-            lambda noise: self._accountant.epsilon(self._charge(self.rounds, noise)), budget
+            lambda noise: self._accountant.epsilon(self._charge(self.rounds, noise)), budget, guess
         )
         if noise is None:
             raise UserError(

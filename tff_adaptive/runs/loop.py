@@ -1,6 +1,7 @@
 """The round loop: train, evaluate, log and checkpoint, until done or interrupted."""
 
 import dataclasses
+import functools
 import shlex
 import time
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from tff_adaptive.runs.checkpoints import Progress
 from tff_adaptive.runs.console import Console
 from tff_adaptive.runs.noise_check import NoiseWatch
 from tff_adaptive.runs.setup import Setup
+from tff_adaptive.runs.spending import logged_epsilon
 from tff_adaptive.runs.trainer import Trainer
 
 Callback = Callable[[dict[str, Any]], object]
@@ -41,6 +43,7 @@ class Loop:
         plan = setup.schedule.plan
         self._evaluator = Evaluator(setup.trained, setup.loss, setup.metrics)
         self._scores: dict[str, Scores] = {}
+        self._epsilon = logged_epsilon(functools.partial(outputs.total_epsilon, setup), plan.rounds)
         self._warned = False
         self._noise = NoiseWatch(plan, setup.trainable_weights)
 
@@ -121,7 +124,7 @@ class Loop:
         totals = {name: before.get(name, 0) + values[name] for name in _TOTALS if name in values}
         progress = dataclasses.replace(progress, totals=totals)
         line: dict[str, Any] = {"round": number, "time": time.time(), "seconds": played.seconds}
-        line |= {"epsilon": outputs.total_epsilon(self._setup, number)} | values | totals
+        line |= {"epsilon": self._epsilon(number)} | values | totals
         scores = {}
         if number == self._setup.schedule.plan.rounds:
             scores = self._scores = self._evaluate(progress, 0)

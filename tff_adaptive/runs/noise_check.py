@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-from scipy import signal
 
 from tff_adaptive.privacy.plan import PrivacyPlan
 
@@ -84,5 +83,4 @@ class NoiseWatch:
 
 def _response(plan: PrivacyPlan, rounds: int) -> np.ndarray:
     """Returns the first column of the strategy's inverse: how one draw enters later rounds."""
-    impulse = np.r_[1.0, np.zeros(rounds - 1)]
-    return signal.lfilter([1], plan.strategy_coefficients(rounds), impulse)
+    return plan._mechanism.solve(np.eye(1, rounds)[0])

@@ -15,10 +15,10 @@ from scipy import special
 
 from tff_adaptive.errors import UserError
 
-# Per round, within the bounds: the chance that the server can learn more than the sum, and the
-# chance that a secret cannot be recovered.
-LEAK_CHANCE = 2.0**-40
-FAILURE_CHANCE = 2.0**-40
+# Per round, within the bounds: the probability that the server can learn more than the sum, and
+# the probability that a secret cannot be recovered.
+LEAK_PROBABILITY = 2.0**-40
+FAILURE_PROBABILITY = 2.0**-40
 _ROUNDING = 1e-9
 
 
@@ -60,21 +60,21 @@ class Shape:
 
 @functools.lru_cache(maxsize=4096)
 def choose_shape(started: int, bounds: Bounds) -> Shape:
-    """Returns the least degree that meets both chances, with the highest threshold that it allows.
+    """Returns the least degree that meets both bounds, with the highest threshold that it allows.
 
-    Where no sparse graph does, the graph is complete, and both chances are zero.
+    Where no sparse graph does, the graph is complete, and both probabilities are zero.
     """
     dropped, colluding = bounds.max_dropped(started), bounds.max_colluding(started)
     others = started - 1
     for degree in range(2, others, 2):
         cut = _cut_chance(started, dropped + colluding, degree)
-        if cut > LEAK_CHANCE:
+        if cut > LEAK_PROBABILITY:
             continue
         # Union bounds over the clients. A secret is lost at threshold t = 1, 2, ... if more than
         # degree - t neighbours drop out, and exposed if t of them collude.
         lost = started * _at_least(others, dropped, degree)[:0:-1]
-        threshold = int(np.count_nonzero(lost <= FAILURE_CHANCE))
-        if cut + started * _at_least(others, colluding, degree)[threshold] <= LEAK_CHANCE:
+        threshold = int(np.count_nonzero(lost <= FAILURE_PROBABILITY))
+        if cut + started * _at_least(others, colluding, degree)[threshold] <= LEAK_PROBABILITY:
             return Shape(degree, threshold)
     return Shape(max(others, 0), started - dropped)
 
@@ -91,7 +91,7 @@ def draw_neighbours(started: int, degree: int) -> list[list[int]]:
 
 
 def _cut_chance(started: int, removed: int, degree: int) -> float:
-    """Bounds the chance that the honest survivors fall into two groups, whose sums would show.
+    """Bounds the probability that honest survivors fall into two groups, whose sums would show.
 
     One gap leaves a ring in one piece. It takes two separate runs of `degree / 2` removed
     clients, and there are `started * (started - degree - 1) / 2` places for such a pair.
@@ -101,7 +101,7 @@ def _cut_chance(started: int, removed: int, degree: int) -> float:
 
 
 def _at_least(total: int, marked: int, drawn: int) -> np.ndarray:
-    """Returns, for k from 0 to `drawn`, the chance that k or more of those drawn are marked."""
+    """Returns, for k from 0 to `drawn`, the probability that k or more drawn are marked."""
     k = np.arange(drawn + 1)
     ways = _log_choose(marked, k) + _log_choose(total - marked, drawn - k)
     return np.cumsum(np.exp(ways - _log_choose(total, drawn))[::-1])[::-1]

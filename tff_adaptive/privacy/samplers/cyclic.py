@@ -91,6 +91,8 @@ class _CyclicCohorts(Cohorts):
         self._group_of = generators(0).integers(sampler.groups, size=sampler.plan.population)
 
     def sample(self, round_number: int) -> np.ndarray:
+        if round_number < 1:  # Generator 0 drew the groups, and must not draw a cohort too.
+            raise UserError(f"Rounds are counted from 1, so there is no round {round_number}.")
         members = np.flatnonzero(self._group_of == (round_number - 1) % self._sampler.groups)
         rng, rate = self._generators(round_number), self._sampler.participation_probability
         return members[sampling.poisson_cohort(rng, len(members), rate)]
