@@ -163,7 +163,8 @@ def test_when_scaling_is_private(flags, private):
     [
         ({"noise_at": "client"}, "categories of 'town' with --categories"),
         ({"noise_at": "client", "feature_scaling": "private"}, "--feature_scaling=none"),
-        ({"megabytes": 5.0}, "Give --rounds"),
+        ({"megabytes": 5.0}, "number of rounds"),
+        ({"devices": "simulated", "secure_aggregation": True}, "abandoned round"),
         ({"categories": ["year=1|2"]}, "--categorical_columns"),
         ({"categories": ["town"]}, "COLUMN=a"),
         ({"target_scale": [1, 2]}, "2 numbers for 1 targets"),

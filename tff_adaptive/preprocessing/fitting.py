@@ -144,7 +144,7 @@ def learn(
         held = {i: population.categories[i] for i in unknowns.categorical}
         for i, chosen in categories.select(train.x, held, owners, of_categories, delta).items():
             columns[i] = Column(columns[i].name, categories=chosen)
-        counts = [f"{len(columns[i].categories or ())} of {columns[i].name!r}" for i in held]
+        counts = [f"{len(columns[i].categories or ())} in {columns[i].name!r}" for i in held]
         notes.append(
             f"The model knows the categories that enough clients have: {', '.join(counts[:30])}"
             f"{' and more' * (len(counts) > 30)}. It does not tell the others apart. Public lists "

@@ -22,6 +22,7 @@ from tff_adaptive.runs import folder
 from tff_adaptive.runs.config import FLAGS
 from tff_adaptive.tables import numerals
 from tff_adaptive.tables.names import listed
+from tff_adaptive.text_tables import as_spreadsheet_text
 
 _BATCH = 256
 
@@ -165,10 +166,9 @@ def write_csv(columns: Mapping[str, np.ndarray], path: Path) -> None:
         temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         csv.writer(file).writerows(
-            [list(columns), *zip(*map(cells, columns.values()), strict=True)]
+            [list(map(_as_text, columns)), *zip(*map(cells, columns.values()), strict=True)]
         )
 
 
 def _as_text(text: str) -> str:
-    is_formula = text.startswith(("=", "+", "-", "@", "\t", "\r")) and not numerals.is_number(text)
-    return f"'{text}" if is_formula else text
+    return text if numerals.is_number(text) else as_spreadsheet_text(text)

@@ -197,11 +197,15 @@ def _check_can_be_charged(config: Config, unknowns: fitting.Unknowns) -> None:
             f"--noise_at={config.privacy.noise_at} does not trust the server, which would have to "
             f"add the noise to what is learned from the table. Instead, {', and '.join(advice)}."
         )
-    if names and config.run.megabytes and config.privacy.is_private:
+    # The categories that are found set the model's size, which must not steer the accounting.
+    has_deadlines = config.privacy.secure_aggregation and not config.participation.ideal
+    if names and config.privacy.is_private and (config.run.megabytes or has_deadlines):
+        cause = "--megabytes, the number of rounds"
+        if not config.run.megabytes:
+            cause = "--devices and --secure_aggregation, the probability of an abandoned round"
         raise UserError(
-            "With --megabytes the number of rounds would depend on which categories are found, "
-            "which the accounting does not cover. Give --rounds, or list the categories of "
-            f"{names} with --categories."
+            f"With {cause} would depend on which categories are found, which the accounting does "
+            f"not cover. List the categories of {names} with --categories, or leave such flags out."
         )
 
 
