@@ -173,3 +173,17 @@ def test_when_scaling_is_private(flags, private):
 def test_refusals(flags, message):
     with pytest.raises(UserError, match=message):
         prepare(table(), **flags)
+
+
+@pytest.mark.parametrize(
+    ("flags", "quantile", "rate"),
+    [
+        ({}, 0.8, 0.001),
+        ({"algorithm": "fedavg", "clip_quantile": 0.5}, 0.5, 0.01),
+        ({"algorithm": "fedavg", "client_learning_rate": 0.05}, 0.8, 0.05),
+        ({"algorithm": "fedavg", "model": "mlp"}, 0.5, 0.05),
+    ],
+)
+def test_the_table_models_defaults_yield_to_flags(flags, quantile, rate):
+    config = preparation.with_table_defaults(Config.from_flags(flags), flags, table())
+    assert (config.privacy.clip_quantile, config.client.client_learning_rate) == (quantile, rate)

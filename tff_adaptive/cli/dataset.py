@@ -76,13 +76,18 @@ def _run(argv: list[str]) -> None:
 
 
 def _load(data: DataSettings, given: dict[str, Any]) -> "Population":
+    from tff_adaptive.datasets.inputs import UNSCALED_NOTE
     from tff_adaptive.datasets.load import load_population
+    from tff_adaptive.preprocessing.encoding import is_table
 
     population = load_population(data)
     flags = dataclasses.asdict(data)
     unmet = {
         d.name: n.words for d in declarations(DataSettings) for n in d.needs if not n.is_met(flags)
     }
+    if is_table(population):  # Only a run decides whether it is scaled.
+        notes = tuple(note for note in population.notes if note != UNSCALED_NOTE)
+        population = dataclasses.replace(population, notes=notes)
     for name, words in (unmet | dict(population.unused_flags)).items():
         if name in given:
             warn(f"--{name} has no effect {words}.")

@@ -107,7 +107,7 @@ def _column_lines(population: Population) -> Iterator[str]:
             names = population.categories.get(i)
             kind = "numbers" if names is None else f"{len(names):,} categories"
             name = population.feature_names[i] if population.feature_names else str(i + 1)
-            yield f"  {printable(name)}: {kind}" + f", {gaps[i]:.1%} gaps" * bool(gaps[i])
+            yield f"  {printable(name)}: {kind}" + f", {100 * gaps[i]:.3g}% gaps" * bool(gaps[i])
 
 
 def _class_counts(population: Population) -> np.ndarray:

@@ -22,6 +22,8 @@ from tff_adaptive.tables.names import listed
 
 # At the median, the clip would fall on nearly all the clients that have a rare class.
 _TABLE_CLIP_QUANTILE = 0.8
+# Plain SGD diverges on that model above about this rate, where a client takes many steps.
+TABLE_SGD_RATE = 0.01
 _SHARE_OF_DELTA = 0.1
 # Without a budget, the share is one of what the noise would spend in this many rounds.
 _NOMINAL_ROUNDS, _LARGEST_EPSILON = 100, 100.0
@@ -103,10 +105,14 @@ def with_table_defaults(config: Config, given: Mapping[str, Any], population: Po
     spec = model_spec(config, population)
     if spec == AUTO:
         spec = (initial_origin(config) or {}).get("model", AUTO)
-    if spec != FOR_TABLES or "clip_quantile" in with_preset(given):
+    if spec != FOR_TABLES:
         return config
-    privacy = dataclasses.replace(config.privacy, clip_quantile=_TABLE_CLIP_QUANTILE)
-    return dataclasses.replace(config, privacy=privacy)
+    given, privacy, client = with_preset(given), config.privacy, config.client
+    if "clip_quantile" not in given:
+        privacy = dataclasses.replace(privacy, clip_quantile=_TABLE_CLIP_QUANTILE)
+    if client.optimizer == "sgd" and given.get("client_learning_rate") is None:
+        client = dataclasses.replace(client, client_learning_rate=TABLE_SGD_RATE)
+    return dataclasses.replace(config, privacy=privacy, client=client)
 
 
 def prepare(
