@@ -29,7 +29,7 @@ def ngram(
     A prediction reads one row of each table, so it feels the noise of few weights.
     """
     buckets = (1024, 4096, 4096) if vocabulary.of_characters else (4096,)
-    width = 32 if per_token else 8
+    width = 48 if per_token else 8
     return _ngram("ngram", input_shape, num_classes, len(vocabulary), per_token, buckets, width)
 
 
@@ -38,7 +38,7 @@ def large_ngram(
 ) -> tf.keras.Model:
     """`ngram` with more context and larger tables, for training with little or no noise."""
     buckets = (2048, 8192, 16384, 16384) if vocabulary.of_characters else (16384, 16384)
-    width = 32 if per_token else 8
+    width = 48 if per_token else 8
     size = len(vocabulary)
     return _ngram("large_ngram", input_shape, num_classes, size, per_token, buckets, width)
 

@@ -16,6 +16,16 @@ _FADABOUND = {
     "averaging_power": 8.0,
     "epsilon": 2.0,
 }
+_NEXT_CHARACTER = {
+    "data": "shakespeare",
+    "task": "next_token",
+    "vocabulary": "characters",
+    "sequence_length": 80,
+    "algorithm": "fedavg",
+    "server_momentum": 0.8,
+    "weight_averaging": "polynomial",
+    "averaging_power": 8.0,
+}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "emnist_digits": _FADABOUND
@@ -68,6 +78,39 @@ PRESETS: dict[str, dict[str, Any]] = {
         "server_learning_rate": 1.0,
         "server_momentum": 0.0,
         "weight_averaging": "none",
+    },
+    # The next character. `bands` is left to the plan, since it depends on the population's size.
+    "shakespeare": _NEXT_CHARACTER
+    | {
+        "model": "ngram",
+        "epsilon": 8.0,
+        "rounds": 45,
+        "clients_per_round": 223,
+        "sampling": "cyclic",
+        "mechanism": "banded",
+        "clipping": "fixed",
+        "clip_norm": 0.4,
+        "max_client_examples": 48,
+        "batch_size": 12,
+        "client_learning_rate": 0.5,
+        "server_optimizer": "momentum",
+        "server_learning_rate": 1.0,
+    },
+    "shakespeare_nonprivate": _NEXT_CHARACTER
+    | {
+        "model": "large_ngram",
+        "noise_multiplier": 0.0,
+        "rounds": 130,
+        "clients_per_round": 12,
+        "sampling": "fixed",
+        "clipping": "none",
+        "client_weighting": "examples",
+        "max_client_examples": 160,
+        "batch_size": 24,
+        "client_learning_rate": 0.8,
+        "server_optimizer": "adam",
+        "server_learning_rate": 0.015,
+        "eval_every": 50,
     },
     # TFF's tutorial "Differential privacy in TFF".
     "tff_tutorial": {
