@@ -13,8 +13,10 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 
-from tff_adaptive.datasets import describe, export
+from tff_adaptive.datasets import describe, export, unlabelled
+from tff_adaptive.datasets.inputs import Inputs
 from tff_adaptive.datasets.population import Population
+from tff_adaptive.datasets.settings import DataSettings
 from tff_adaptive.datasets.text import read_vocabulary
 from tff_adaptive.errors import UserError
 from tff_adaptive.tokens import CHARACTERS, Vocabulary
@@ -156,11 +158,41 @@ def test_texts_to_classify_are_cut_and_unlabelled_ones_counted(load, tmp_path, c
     path = write_csv(tmp_path / "t.csv", rows, ("user", "review", "label"))
     population = load(path, sequence_length=4, test_fraction=0.3)
     said = caplog.text
-    assert "1 texts without a label" in said and "1 texts were cut to their first 4" in said
+    assert (
+        "1 of the 4 examples have no label" in said and "2 texts were cut to their first 4" in said
+    )
     assert texts_of(population, np.r_[population.train.x, population.test.x]) == ["", "bad", "good"]
     export.write_npz(population, tmp_path / "t.npz", compress=False)
     again = load(tmp_path / "t.npz")
     assert (again.sha256, again.class_names) == (population.sha256, ("+", "-"))
+
+
+def test_a_text_that_looks_like_a_columns_name_is_not_the_header(load, tmp_path):
+    rows = [("ann", "Is it?"), ("ann", "y"), ("bo", "label"), ("bo", "text")]
+    population = load(write_csv(tmp_path / "t.csv", rows, ("user", "said")), **NEXT)
+    found = texts_of(population, np.r_[population.train.y, population.test.y])
+    assert found == sorted(text for _, text in rows)
+
+
+def test_a_folder_of_plain_texts(load, tmp_path):
+    (tmp_path / "ann.txt").write_text('Hi, Bo; how "are" you?\n\nFine.\n')
+    (tmp_path / "bo.txt").write_text("1,2,3\nWell")
+    population = load(tmp_path, client_column="filename", test_fraction=0.5, **NEXT)
+    assert population.train.ids.tolist() == ["ann", "bo"]
+    rows = np.r_[population.train.y, population.test.y]
+    assert texts_of(population, rows) == ["1,2,3", "Fine.", 'Hi, Bo; how "are" you?', "Well"]
+
+
+@pytest.mark.parametrize(("task", "wanted"), [("next_token", ", so"), ("classification", "So, ")])
+def test_texts_to_predict_for_keep_their_rows(tmp_path, task, wanted):
+    (tmp_path / "a.csv").write_text('prompt\nSo, so\n""\n"a\nb"\n')
+    given = ["So, so", "", "a\nb"]
+    write_csv(tmp_path / "b.csv", [("u", text, "x") for text in given], ("user", "said", "note"))
+    for data in (*tmp_path.glob("*.csv"), given, {"n": [1, 2, 3], "text": given}):
+        settings = DataSettings(task=task, sequence_length=4, text_column="said", label_column="y")
+        inputs = Inputs(settings, vocabulary=CHARACTERS.tokens, labelled=False)
+        x = unlabelled.read(data, inputs).x
+        assert list(map(CHARACTERS.decode, x)) == [wanted, "", "a\nb"], data
 
 
 def test_word_lists_as_people_save_them(tmp_path):

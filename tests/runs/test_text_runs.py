@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from tff_adaptive import Population, train
+from tff_adaptive import Population, predict, train
 from tff_adaptive.cli import evaluate
 
 WORDS = ["one", "two", "three", "four", "five"]
@@ -60,6 +60,16 @@ def test_evaluation_needs_only_the_models_own_vocabulary(counting, tmp_path, cap
     assert (report["tokens"], report["accuracy"], report["unknown_rate"]) == (2, 0, 1)
 
 
+def test_each_prompt_gets_its_next_word(counting, tmp_path):
+    prompts = ["One two", "", "five " * 9 + "one two three", "three four five"]
+    (tmp_path / "a.txt").write_text("\n".join(prompts) + "\n")
+    found = predict(counting.output_dir, tmp_path / "a.txt")
+    assert found["prediction"][[0, 2, 3]].tolist() == ["three", "four", "<eos>"]
+    assert {found["prediction"][1], found["prediction_2"][1]} == {"one", "two"}
+    logits = counting.model(np.array([[2, 4, 5, 0, 0, 0]]))[0, 2].numpy()
+    assert found["probability"][0] == pytest.approx(np.exp(logits[6]) / np.exp(logits).sum(), 1e-4)
+
+
 def test_a_warm_start_needs_the_same_vocabulary(counting, tmp_path):
     data = counting.output_dir.parent / "data.csv"
     flags = {"data": data, "task": "next_token", "sequence_length": 6, "output_dir": tmp_path}
@@ -81,3 +91,5 @@ def moods(tmp_path_factory):
 
 def test_texts_are_classified(moods):
     assert moods.summary["test_accuracy"] > 0.95 and moods.summary["test_auc"] > 0.99
+    given = {"user": ["a", "b"], "said": ["very bad", "so good!"]}
+    assert predict(moods.output_dir, given)["prediction"].tolist() == ["bad", "good"]

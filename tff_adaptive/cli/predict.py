@@ -18,7 +18,7 @@ Writes a trained model's predictions for new data, a row for each input, in orde
 PATH is a table, arrays, texts, an image or a folder of images. It needs no labels or clients. It
 is read as the run's own data was, unless a data flag says otherwise.
 """
-_OF_READING = (*READING, "sheet", "decimal_mark", "text_column")
+_OF_READING = (*READING, "sheet", "decimal_mark")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,6 +11,7 @@ _UNITS = ("example", "client")
 READING = (
     *("label_column", "client_column", "ignore_columns", "feature_offset", "feature_scale"),
     *("image_shape", "pixel_range", "polarity", "orientation", "reading_version"),
+    "text_column",
 )
 
 

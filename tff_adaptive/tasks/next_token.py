@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy.special
 import tensorflow as tf
 
 from tff_adaptive.tasks.task import ByExample, Task
 from tff_adaptive.tokens import BEGIN, END, FIRST_REAL, PAD, UNKNOWN, Vocabulary, visible
 
-_LISTED_TOKENS, _PRINTED_TOKENS = 100, 10
+_LISTED_TOKENS, _PRINTED_TOKENS, _CHOICES = 100, 10, 3
 _SAMPLES, _TEMPERATURE = 4, 0.7
 _SAMPLE_TOKENS = {"character": 160, "word": 30}
 
@@ -105,6 +106,16 @@ class NextToken(Task):
         report = self.details(y, found) | self.metrics(y, found)
         save_token_plot(report, by_position, folder / "tokens.png")
         return ["tokens.png"]
+
+    def predictions(self, x: np.ndarray, outputs: np.ndarray) -> dict[str, np.ndarray]:
+        logits = outputs[np.arange(len(x)), np.count_nonzero(x, axis=1) - 1]
+        best = END + np.argsort(-logits[:, END:], kind="stable")[:, :_CHOICES]
+        first, *others = np.array(self.names)[best.T]
+        return {
+            "prediction": first,
+            "probability": scipy.special.softmax(logits, -1)[np.arange(len(x)), best[:, 0]],
+            **{f"prediction_{rank}": tokens for rank, tokens in enumerate(others, 2)},
+        }
 
     def describe_targets(self) -> str:
         vocabulary = Vocabulary(self.names)

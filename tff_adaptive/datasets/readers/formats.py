@@ -78,6 +78,11 @@ def read_file(
         return idx.read(file, unpacker, inputs)
     reader = importlib.import_module(f"{__package__}.{_MODULES[kind]}")
     inputs.consulted |= {"client_column", "label_column", "ignore_columns"}
+    if kind == "CSV":
+        from tff_adaptive.datasets.readers import text_lines
+
+        if (lines := text_lines.read(file.content, str(file.path), inputs)) is not None:
+            return lines
     examples = reader.read(file.content, str(file.path), inputs)
     if kind == "CSV" and inputs.settings.reading_version > 1:
         return idx.with_emnist_classes(examples, file)

@@ -37,6 +37,10 @@ def read_grid(grid: Grid, inputs: Inputs) -> Examples:
     known = {plain(name) for name in of_model if not name.isdecimal()}
 
     def is_key(cell: str) -> bool:
+        if (texts.is_asked_for(settings) or inputs.vocabulary) and texts.marks_header(
+            cell, settings
+        ):
+            return True
         return naming.names_label(cell, settings) or plain(cell) in known
 
     text = find_table(grid, is_key, lambda cell: naming.names_role(cell) or plain(cell) in known)

@@ -1,7 +1,8 @@
 """Text among named arrays: strings, or the token numbers that `dataset.py convert` saves."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,11 +24,10 @@ def read(names: Sequence[str], get: Get, source: str, inputs: Inputs) -> Example
     if set(names) >= _LAYOUT:
         examples = _read_tokens(names, get, source, inputs)
     else:
-        settings = inputs.settings
-        found = [n for n in names if texts.names_text(n, settings) or n == "x"]
-        if not any(_are_strings(get(name)) for name in found):
+        columns = _columns_of_text(names, get, inputs)
+        if not columns:
             return None
-        examples = _read_strings([n for n in names if n != "class_names"], get, source, inputs)
+        examples = _read_strings(columns, source, inputs)
     if "class_names" in names and isinstance(examples.labels, Names):
         return dataclasses.replace(examples, class_names=tuple(map(str, get("class_names"))))
     return examples
@@ -36,11 +36,31 @@ def read(names: Sequence[str], get: Get, source: str, inputs: Inputs) -> Example
 def _are_strings(value: Any) -> bool:
     if not isinstance(value, list | tuple) and getattr(value, "ndim", 0) != 1:
         return False
-    return isinstance(next(iter(value), None), str | bytes)
+    return any(isinstance(cell, str | bytes) for cell in itertools.islice(value, 100))
 
 
-def _read_strings(names: Sequence[str], get: Get, source: str, inputs: Inputs) -> Examples:
-    columns = [np.atleast_1d(np.asarray(get(name), object)).tolist() for name in names]
+def _columns_of_text(names: Sequence[str], get: Get, inputs: Inputs) -> dict[str, Any]:
+    """Returns every column if one is the text. `x` may be a mapping of columns or a data frame."""
+    if not (inputs.labelled or inputs.vocabulary):
+        return {}
+    names = [name for name in names if name != "class_names"]
+    x: Any = get("x") if "x" in names else None
+    if isinstance(x, Mapping) or hasattr(x, "columns"):
+        own = {str(name): x[name] for name in x}
+        columns = own | {name: get(name) for name in names if name != "x"}
+        if not any(map(_are_strings, own.values())):
+            return {}
+        first_row = [
+            next(iter(np.ravel(np.asarray(column, object))), None) for column in columns.values()
+        ]
+        return columns if texts.holds_text(list(columns), first_row, inputs) else {}
+    found = [name for name in names if name == "x" or texts.names_text(name, inputs.settings)]
+    return {name: get(name) for name in names} if any(_are_strings(get(n)) for n in found) else {}
+
+
+def _read_strings(given: Mapping[str, Any], source: str, inputs: Inputs) -> Examples:
+    names = list(given)
+    columns = [np.atleast_1d(np.asarray(column, object)).tolist() for column in given.values()]
     _check_lengths(names, columns, source)
     rows = texts.TextRows(names, [column[0] for column in columns], source, inputs)
     rows.add(columns.__getitem__, lambda row: f"{source}, example {row + 1}")

@@ -10,17 +10,18 @@ import numpy as np
 from tff_adaptive.datasets import naming, text
 from tff_adaptive.datasets.examples import Examples, Names, Place, join
 from tff_adaptive.datasets.inputs import Inputs
+from tff_adaptive.datasets.readers import labels as targets
 from tff_adaptive.datasets.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.problems import Problems
 from tff_adaptive.tables import numerals
-from tff_adaptive.tables.names import as_name, cleaned, listed, plain
-from tff_adaptive.tokens import Vocabulary
+from tff_adaptive.tables.names import cleaned, listed, plain
+from tff_adaptive.tokens import BEGIN, Vocabulary
 
 if TYPE_CHECKING:
     from tff_adaptive.tables.grid import TextTable
 
-_WORDS = "text snippet sentence speech utterance tweet review message document content body"
+_WORDS = "text snippet sentence speech utterance tweet review message document content body prompt"
 _TEXT = (frozenset(word + ending for word in _WORDS.split() for ending in ("", "s")),)
 _NUMBERING = re.compile(r"(unnamed\d+|index|(row|sample|example|text)?(id|idx|no|number))?")
 _LEAF_MARKS = ("<BOS>", "<EOS>", "<PAD>")
@@ -39,9 +40,14 @@ def names_text(name: str, settings: DataSettings) -> bool:
     return plain(name) == plain(wanted) if wanted else naming.has_role(name, _TEXT)
 
 
+def is_usual_name(name: str) -> bool:
+    """Whether people call a column of text so."""
+    return naming.has_role(name, _TEXT)
+
+
 def marks_header(cell: str, settings: DataSettings) -> bool:
     """Whether a cell shows its row to be the header of a table that has no labels."""
-    return names_text(cell, settings) or naming.has_role(cell, _TEXT) or naming.names_role(cell)
+    return names_text(cell, settings) or is_usual_name(cell) or naming.names_role(cell)
 
 
 def holds_text(names: Sequence[str], first_row: Sequence[Any], inputs: Inputs) -> bool:
@@ -49,6 +55,8 @@ def holds_text(names: Sequence[str], first_row: Sequence[Any], inputs: Inputs) -
     settings = inputs.settings
     if is_asked_for(settings) or inputs.vocabulary:
         return True
+    if not inputs.labelled:  # For a model that takes no text.
+        return False
     named = {settings.label_column, settings.client_column, *settings.ignore_columns}
     taken = {plain(name) for name in named if name}
     rest = [
@@ -64,7 +72,7 @@ def holds_text(names: Sequence[str], first_row: Sequence[Any], inputs: Inputs) -
     if len(rest) != 1 or not _is_words(rest[0][1]):
         return False
     name, cell = rest[0]
-    return naming.has_role(name, _TEXT) or (plain(name) == "x" and " " in str(cell))
+    return is_usual_name(name) or (plain(name) == "x" and " " in str(cell))
 
 
 class TextRows:
@@ -91,24 +99,13 @@ class TextRows:
                 f"{source} is read as text, which is for --task=classification or next_token, "
                 f"and not for --task={settings.task}."
             )
-        taken: list[int | None] = list(naming.ignored(names, source, settings))
-        if settings.text_column:
-            taken.append(naming.position(names, settings.text_column, "text_column", source))
-        self._client = None
-        if settings.client_column or not has_clients:
-            chosen = naming.find_label(names, source, settings) if settings.label_column else None
-            self._client = naming.find_client(names, source, settings, [*taken, chosen])
-        self._label = self._find_label(first_row, [*taken, self._client], has_clients)
-        rest = [i for i in range(len(names)) if i not in (*taken, self._client, self._label)]
-        self._split = next((i for i in rest if naming.tells_split(names[i], first_row[i])), None)
-        rest = [i for i in rest if i != self._split]
-        self.text = taken[-1] if settings.text_column else self._find_text(first_row, rest)
-        assert self.text is not None
-        if self.text in (self._client, self._label, *taken[:-1]):
-            raise UserError("--text_column names a column that another flag names too.")
-        unused = [names[i] for i in rest if i != self.text]
-        if self._client is None and not has_clients and not settings.client_column:
-            _refuse_possible_clients(unused, source)
+        self._client: int | None = None
+        self._label: int | None = None
+        self._split: int | None = None
+        if inputs.labelled:
+            unused = self._find_roles(first_row, has_clients)
+        else:
+            self.text, unused = self._find_text_alone(first_row), []
 
         inputs.consulted |= {"vocabulary", "sequence_length"}
         inputs.vocabulary = inputs.vocabulary or text.read_vocabulary(settings.vocabulary).tokens
@@ -121,6 +118,42 @@ class TextRows:
             if i is not None
         ] + [f"These columns were left out: {listed(unused)}."] * bool(unused)
         self._parts: list[tuple[str, Examples]] = []
+
+    def _find_roles(self, first_row: Sequence[Any], has_clients: bool) -> list[str]:
+        """Gives each column its role, and returns the names of those that have none."""
+        names, source, settings = self.names, self._source, self._inputs.settings
+        taken: list[int | None] = list(naming.ignored(names, source, settings))
+        if settings.text_column:
+            taken.append(naming.position(names, settings.text_column, "text_column", source))
+        if settings.client_column or not has_clients:
+            chosen = naming.find_label(names, source, settings) if settings.label_column else None
+            self._client = naming.find_client(names, source, settings, [*taken, chosen])
+        self._label = self._find_label(first_row, [*taken, self._client], has_clients)
+        rest = [i for i in range(len(names)) if i not in (*taken, self._client, self._label)]
+        self._split = next((i for i in rest if naming.tells_split(names[i], first_row[i])), None)
+        rest = [i for i in rest if i != self._split]
+        named = taken[-1] if settings.text_column else None
+        self.text = self._find_text(first_row, rest) if named is None else named
+        if self.text in (self._client, self._label, *taken[:-1]):
+            raise UserError("--text_column names a column that another flag names too.")
+        unused = [names[i] for i in rest if i != self.text]
+        if self._client is None and not has_clients and not settings.client_column:
+            _refuse_possible_clients(unused, source)
+        return unused
+
+    def _find_text_alone(self, first_row: Sequence[Any]) -> int:
+        """Data to predict for may have any of the run's other columns, or call its text anew."""
+        names, settings = self.names, self._inputs.settings
+        rest = [i for i, name in enumerate(names) if names_text(name, settings)]
+        others = {settings.label_column, settings.client_column, *settings.ignore_columns}
+        rest = rest or [
+            i
+            for i, name in enumerate(names)
+            if name not in others
+            and not naming.has_role(name, naming.CLIENT + naming.LABEL)
+            and not naming.tells_split(name, first_row[i])
+        ]
+        return rest[0] if len(rest) == 1 else self._find_text(first_row, rest)
 
     def _find_label(
         self, first_row: Sequence[Any], taken: list[int | None], has_clients: bool
@@ -169,6 +202,8 @@ class TextRows:
             _as_text(cell, lambda row=row: f"{place(row)}, column {self.names[self.text]!r}")  # type: ignore[misc]
             for row, cell in enumerate(get(self.text))
         ]
+        if not self._inputs.labelled:
+            return self._add_unlabelled(texts, place)
         labels: Any = None if self._label is None else get(self._label)
         if self._next_token:
             if labels is not None:
@@ -179,12 +214,7 @@ class TextRows:
             if self._label is None:
                 self._count("{} empty texts were left out.", sum(not each for each in tokens))
         else:
-            rows = np.flatnonzero([as_name(label) not in ("", "nan") for label in labels])
-            tokens = [self._vocabulary.encode(texts[row]) for row in rows]
-            x = text.padded(tokens, self._length)
-            self._count("{} texts without a label were left out.", len(texts) - len(rows))
-            cut = f"{{}} texts were cut to their first {self._length:,} tokens (--sequence_length)."
-            self._count(cut, sum(len(each) > self._length for each in tokens))
+            rows, x = np.arange(len(texts)), self._padded(list(map(self._vocabulary.encode, texts)))
         if not len(rows):
             return
 
@@ -196,7 +226,9 @@ class TextRows:
 
         with Problems() as problems:
             with problems.collecting():
-                labels = labels if self._next_token else named(labels, "label")
+                labels = (
+                    labels if self._next_token else Names.of(labels, "label", at, optional=True)
+                )
             with problems.collecting():
                 clients = clients if self._client is None else get(self._client)
                 none = clients is None or self._inputs.settings.client_column == "none"
@@ -212,14 +244,26 @@ class TextRows:
         part = Examples(labels, at, clients, split, outputs, client_column=column)
         self._parts.append((self._source, part))
 
+    def _add_unlabelled(self, texts: list[str], place: Place) -> None:
+        """Adds one row for each text. To be continued, a text needs its last tokens."""
+        tokens = list(map(self._vocabulary.encode, texts))
+        if self._next_token:
+            tokens = [[BEGIN, *each][-self._length :] for each in tokens]
+        self._inputs.add_tokens(self._padded(tokens), place)
+        self._parts.append((self._source, Examples(targets.none(len(texts))[0], place)))
+
+    def _padded(self, tokens: list[list[int]]) -> np.ndarray:
+        cut = f"{{}} texts were cut to their first {self._length:,} tokens (--sequence_length)."
+        self._count(cut, sum(len(each) > self._length for each in tokens))
+        return text.padded(tokens, self._length)
+
     def _count(self, warning: str, count: int) -> None:
         self._inputs.changes[warning] += count
 
     def finish(self) -> Examples:
         """Returns the labels, clients and splits of all the batches."""
         if not self._parts:
-            lacking = "is empty" if self._next_token else "lacks a label"
-            raise UserError(f"{self._source} holds no examples: every text {lacking}.")
+            raise UserError(f"{self._source} holds no examples: every text is empty.")
         return dataclasses.replace(join(self._parts), notes=tuple(dict.fromkeys(self._notes)))
 
 
