@@ -63,6 +63,8 @@ def for_text(name, per_token):
 
 
 MODELS = {name: built_in(name) for name in ("mlp", "cnn", "small_cnn", "fixed_cnn")}
+MODELS["centred_mlp"] = built_in("centred_mlp")
+MODELS["colour_cnn"] = built_in("colour_cnn", (70, 100, 3))
 MODELS["fixed_cnn_enlarging"] = built_in("fixed_cnn", (12, 12, 3))
 MODELS["fixed_cnn_shrinking"] = built_in("fixed_cnn", (32, 32, 1))
 MODELS |= {f"text_{name}_{n}": for_text(name, n) for name in ("ngram", "lstm") for n in (0, 1)}

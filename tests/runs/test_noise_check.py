@@ -1,5 +1,7 @@
 """The warnings that noise swamps the updates."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -23,9 +25,9 @@ def test_the_ratio_is_that_of_the_accumulated_noise():
 
 def test_the_advice_names_what_would_help():
     plan = PrivacyPlan(**FIXED, noise_multiplier=1.0)
-    assert noise_check.before_training(plan, 240_000) == []
+    assert noise_check.before_training(plan, 350_000) == []
     (warning,) = noise_check.before_training(plan, 10**6)
-    assert "Use a larger --clients_per_round, or a model with about 250,000 " in warning
+    assert "Use a larger --clients_per_round, or a model with about 360,000 " in warning
     everyone = PrivacyPlan(**FIXED | {"population": 100}, noise_multiplier=20.0)
     (warning,) = noise_check.before_training(everyone, 10**4)
     assert "--clients_per_round" not in warning and "--epsilon" in warning
@@ -36,8 +38,22 @@ def test_the_advice_names_what_would_help():
 def test_updates_far_below_the_clip_norm_are_noticed_from_noised_means(length, warns):
     watch = noise_check.NoiseWatch(PrivacyPlan(**FIXED, noise_multiplier=1.0), 40_000)
     means = length / 200 + np.random.default_rng(0).normal(size=(20, 40_000)) / 100
-    said = [watch.after_round(n, np.linalg.norm(mean), 1.0) for n, mean in enumerate(means, 1)]
+    rounds = (SimpleNamespace(noised_mean_norm=np.linalg.norm(m), noise_stddev=1) for m in means)
+    said = [watch.after_round(n, metrics) for n, metrics in enumerate(rounds, 1)]
     assert [n for n, lines in enumerate(said, 1) if lines] == [10] * warns
+
+
+@pytest.mark.parametrize(
+    ("clipped", "weights", "warns"),
+    [(0.02, 40_000, True), (0.5, 40_000, False), (0.02, 100, False)],
+)
+def test_an_adaptive_clip_norm_that_starts_far_too_high_is_noticed(clipped, weights, warns):
+    plan = PrivacyPlan(**FIXED | {"clipping": "adaptive"}, noise_multiplier=1.0)
+    watch, metrics = (
+        noise_check.NoiseWatch(plan, weights),
+        SimpleNamespace(noised_clipped_fraction=clipped),
+    )
+    assert [n for n in range(1, 20) if watch.after_round(n, metrics)] == [10] * warns
 
 
 def test_a_run_measures_its_noised_mean(finished):

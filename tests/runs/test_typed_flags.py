@@ -39,7 +39,7 @@ NEVER_IDLE = """
     client_learning_rate client_weighting server_optimizer server_learning_rate server_momentum
     server_schedule weight_averaging download_bits epsilon noise_multiplier clipping sampling
     compression_bits secure_aggregation deployment_epsilon devices deadline_seconds quorum runtime
-    ray_address skip_masks
+    ray_address skip_masks models_version
 """
 
 

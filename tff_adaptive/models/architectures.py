@@ -10,13 +10,64 @@ from tff_adaptive.models import fixed_features
 
 layers = tf.keras.layers
 Shape = tuple[int, ...]
+_CENTRING = "centre_pixels"
 
 
 def mlp(input_shape: Shape, num_classes: int) -> tf.keras.Model:
     """Two hidden layers of 200 units on the raw input, as in TFF's tutorials."""
+    return _mlp([layers.Input(input_shape)], num_classes)
+
+
+def centred_mlp(input_shape: Shape, num_classes: int) -> tf.keras.Model:
+    """`mlp` on centred pixels.
+
+    Noise on a first-layer weight counts in proportion to its input, so a white background of ones
+    would collect the most noise and tell the least.
+    """
+    return _mlp([layers.Input(input_shape), _centring(input_shape)], num_classes)
+
+
+def _mlp(inputs: list[tf.keras.layers.Layer], num_classes: int) -> tf.keras.Model:
     hidden = [layers.Dense(200, "relu") for _ in range(2)]
-    stack = [layers.Input(input_shape), layers.Flatten(), *hidden, layers.Dense(num_classes)]
+    stack = [*inputs, layers.Flatten(), *hidden, layers.Dense(num_classes)]
     return tf.keras.Sequential(stack, name="mlp")
+
+
+def colour_cnn(input_shape: Shape, num_classes: int) -> tf.keras.Model:
+    """A CNN for private training on photographs, with under 27,000 weights for ten classes.
+
+    Group normalization keeps activations in scale as noise lengthens the weights.
+    """
+    _require_images("colour_cnn", input_shape, 8)
+    stack = [layers.Input(input_shape), _centring(input_shape)]
+    if (shrink := min(input_shape[:2]) // 32) > 1:
+        stack.append(layers.AveragePooling2D(shrink))
+    for filters in (16, 32, 48):
+        stack += [
+            layers.Conv2D(filters, 3, padding="same", use_bias=False),
+            layers.MaxPool2D(),
+            layers.GroupNormalization(4),
+            layers.Activation("tanh"),
+        ]
+    model = tf.keras.Sequential(stack, name="colour_cnn")
+    model.add(
+        layers.AveragePooling2D([-(-side // 4) for side in model.output_shape[1:3]], padding="same")
+    )
+    model.add(layers.Flatten())
+    model.add(layers.Dense(num_classes, kernel_initializer="zeros"))
+    return model
+
+
+def centres_pixels(model: tf.keras.Model) -> bool:
+    """Whether a model begins as `centred_mlp` does."""
+    return any(layer.name == _CENTRING for layer in model.layers)
+
+
+def _centring(input_shape: Shape) -> tf.keras.layers.Layer:
+    """Centres pixels by constants, since statistics of the data would cost privacy."""
+    if input_shape == (28, 28, 1):  # Handwriting: the white background becomes zero.
+        return layers.Rescaling(-4.0, 4.0, name=_CENTRING)
+    return layers.Rescaling(4.0, -2.0, name=_CENTRING)
 
 
 def cnn(input_shape: Shape, num_classes: int) -> tf.keras.Model:

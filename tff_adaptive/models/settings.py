@@ -9,7 +9,7 @@ from tff_adaptive.user_code import names_a_function
 AUTO = "auto"
 FOR_TABLES = "additive"
 FOR_TEXT = ("ngram", "large_ngram", "lstm")
-BUILT_IN = ("fixed_cnn", "small_cnn", "cnn", "cnn_1d", "mlp", FOR_TABLES, *FOR_TEXT)
+BUILT_IN = ("fixed_cnn", "small_cnn", "cnn", "colour_cnn", "cnn_1d", "mlp", FOR_TABLES, *FOR_TEXT)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,10 +20,20 @@ class ModelSettings(Settings):
         AUTO,
         f"{', '.join(BUILT_IN)}, or module:function or file.py:function, where "
         "function(input_shape, num_classes) returns an uncompiled Keras model. auto is "
-        "--initial_model's own, else fixed_cnn for 28x28 grey images, cnn_1d for features of "
-        "shape (steps, channels), ngram for text, additive for a table that is scaled privately, "
-        "has categories or is not classified, and mlp for the rest.",
+        "--initial_model's own, else fixed_cnn for 28x28 grey images, colour_cnn for colour "
+        "images, cnn_1d for features of shape (steps, channels), ngram for text, additive for a "
+        "table that is scaled privately, has categories or is not classified, and mlp for the "
+        "rest.",
         role=Role.FILE,
+    )
+    models_version: int = setting(
+        2,
+        "1 builds the models for images as format version 1 did: mlp does not centre the pixels, "
+        "and is also auto's choice for colour images.",
+        since=2,
+        before=1,
+        at_least=1,
+        at_most=2,
     )
     initial_model: str | None = setting(
         None,

@@ -110,8 +110,7 @@ class Loop:
         number, settings = progress.round, self._setup.config.run
         values = logs.plain(played.metrics.by_name())
         self._warn_of_divergence(played.metrics.non_finite_clients, number)
-        noised = played.metrics.noised_mean_norm, played.metrics.noise_stddev
-        for warning in self._noise.after_round(number, *noised):
+        for warning in self._noise.after_round(number, played.metrics):
             self._console.say(warning)
         if self._fates is not None:
             fates = {name: getattr(played.outcome, name) for name in _FATES}

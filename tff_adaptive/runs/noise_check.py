@@ -5,9 +5,12 @@ import math
 import numpy as np
 
 from tff_adaptive.privacy.plan import PrivacyPlan
+from tff_adaptive.runs.round_metrics import RoundMetrics
 
-# Clients pull in different directions, so their mean is seldom half as long as the clip norm.
-_MOST_NOISE = 0.5
+# Clients pull in different directions, so their mean is well short of the clip norm. The presets,
+# which all train well, reach 0.5.
+_MOST_NOISE = 0.6
+_NEGLIGIBLE = 0.1
 _ROUNDS_WATCHED = 10
 # From about this noise multiplier on, the multiplier grows in proportion to the sampling rate.
 _COHORT_STOPS_HELPING = 2.5
@@ -51,34 +54,44 @@ def before_training(plan: PrivacyPlan, weights: int) -> list[str]:
 
 
 class NoiseWatch:
-    """Notices that the first rounds' means look like pure noise, as with a far too large clip."""
+    """Notices from the first rounds that the clip norm, and so the noise, is far too large."""
 
     def __init__(self, plan: PrivacyPlan, weights: int) -> None:
         self._plan, self._weights = plan, weights
-        self._excess: list[float] = []
+        self._rounds: list[RoundMetrics] = []
 
-    def after_round(self, number: int, mean_norm: float | None, stddev: float | None) -> list[str]:
-        """Takes the norm of a round's noised mean and the noise's scale. May return a warning."""
-        plan, weights = self._plan, self._weights
-        # Clients' own noise adds up to an amount that depends on how many reported.
-        if number > _ROUNDS_WATCHED or mean_norm is None or not stddev or plan.noise_at == "client":
+    def after_round(self, number: int, metrics: RoundMetrics) -> list[str]:
+        """Returns a warning or none. It reads only the metrics that the guarantee covers."""
+        if number > _ROUNDS_WATCHED or not self._plan.is_private:
             return []
-        assert plan.divisor is not None
-        noise = stddev * np.linalg.norm(_response(plan, number)) / plan.divisor
-        self._excess.append(float(mean_norm**2 / (weights * noise**2) - 1))
-        if len(self._excess) < _ROUNDS_WATCHED or before_training(plan, weights):
+        self._rounds.append(metrics)
+        if len(self._rounds) < _ROUNDS_WATCHED:
             return []
-        # Pure noise has a chi-squared norm. The excess is the updates' share of the squared norm.
-        error = 3 * math.sqrt(2 / weights / _ROUNDS_WATCHED)
-        excess = float(np.mean(self._excess))
-        if excess > error or (max(excess, 0) + error) * plan.rounds * _MOST_NOISE**2 > 1:
+        if not _NEGLIGIBLE < noise_to_signal(self._plan, self._weights) <= _MOST_NOISE:
             return []
+        if self._plan.clipping == "adaptive":
+            sign = "hardly any update was clipped" * self._few_are_clipped()
+        else:
+            sign = "the mean updates could not be told from pure noise" * self._means_are_noise()
         return [
-            f"Warning: noise swamps the updates: the means of the first {number} rounds cannot be "
-            "told from pure noise. Unless the model has nothing left to learn, lower --clip_norm "
-            "or raise the clients' learning rate. If that does not help, use a larger "
-            "--clients_per_round, a smaller model or a larger --epsilon."
-        ]
+            f"Warning: noise may be swamping the updates: in the first {number} rounds, {sign}. "
+            "Noise grows with the clip norm, so try a lower --clip_norm. If that does not help, "
+            "use a larger --clients_per_round, a smaller model or a larger --epsilon."
+        ] * bool(sign)
+
+    def _few_are_clipped(self) -> bool:
+        clipped = np.array([each.noised_clipped_fraction for each in self._rounds], float)
+        return bool(clipped.mean() < (1 - self._plan.clip_quantile) / 5)
+
+    def _means_are_noise(self) -> bool:
+        plan = self._plan
+        if plan.noise_at == "client":  # Its total depends on how many reported.
+            return False
+        norms, scales = np.array([(r.noised_mean_norm, r.noise_stddev) for r in self._rounds]).T
+        variances = scales**2 * np.cumsum(_response(plan, len(norms)) ** 2)
+        # The squared norm of pure noise is chi-squared. Any excess comes from the updates.
+        excess = np.mean((norms * plan.divisor) ** 2 / (self._weights * variances)) - 1
+        return bool(excess < 2 * math.sqrt(2 / self._weights / len(norms)))
 
 
 def _response(plan: PrivacyPlan, rounds: int) -> np.ndarray:

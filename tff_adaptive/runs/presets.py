@@ -48,6 +48,24 @@ PRESETS: dict[str, dict[str, Any]] = {
         "clip_norm": 0.3,
         "clip_quantile": 0.5,
     },
+    # Cohorts are random, so 57 expected megabytes keep the real total within 60.
+    "emnist_low_traffic": _FADABOUND
+    | {
+        "classes": "all",
+        "megabytes": 57.0,
+        "clients_per_round": 60,
+        "download_bits": 3,
+        "compression_bits": 3,
+        "mechanism": "banded",
+        "sampling": "cyclic",
+        "bands": 18,
+        "client_learning_rate": 0.01,
+        "final_learning_rate": 0.3,
+        "server_learning_rate": 0.7,
+        "averaging_power": 4.0,
+        "clipping": "fixed",
+        "clip_norm": 0.7,
+    },
     # In a private run this short, FedAvg did best: see docs/results.md.
     "fedavg_short": _FADABOUND
     | {
@@ -117,6 +135,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "data": "emnist",
         "classes": "digits",
         "model": "mlp",
+        "models_version": 1,
         "algorithm": "fedavg",
         "client_learning_rate": 0.01,
         "batch_size": 32,

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tff_adaptive.datasets.population import Population
 from tff_adaptive.errors import UserError
-from tff_adaptive.models import loading, storage, warm_start
+from tff_adaptive.models import architectures, loading, storage, warm_start
 from tff_adaptive.models.origin import read_origin
 from tff_adaptive.models.settings import AUTO, ModelSettings
 from tff_adaptive.preprocessing.encoding import Encoding
@@ -62,6 +62,9 @@ def starting_model(
     data = task, shape, population.feature_names
     if settings.initial_model is None:
         builder = builder or loading.find_builder(spec, task, shape)
+        if builder is architectures.mlp and population.has_images and settings.models_version > 1:
+            in_colour = spec == AUTO and shape[2] == 3 and min(shape[:2]) >= 8
+            builder = architectures.colour_cnn if in_colour else architectures.centred_mlp
         return StartingModel(loading.build(builder, spec, *data), spec)
 
     path = model_file(Path(settings.initial_model), "initial_model")
@@ -69,6 +72,8 @@ def starting_model(
     if spec != AUTO:
         builder = builder or loading.find_builder(spec, task, shape)
     source = load_model(path, builder, *data)
+    if builder is architectures.mlp and architectures.centres_pixels(source):
+        builder = architectures.centred_mlp  # Copied weights must get the inputs that they learned.
     earlier = stored_task(origin) if origin else task
     if earlier.vocabulary != task.vocabulary:
         raise UserError(

@@ -1,5 +1,6 @@
 """Examples from a table of text cells: a CSV or TSV file, or a worksheet."""
 
+import contextlib
 import dataclasses
 import math
 import re
@@ -120,6 +121,10 @@ def _feature_blocks(
     step = max(1, _BLOCK_CELLS // len(columns))
     bad: dict[int, list[np.ndarray]] = {}
     for start in range(0, len(text.lines), step):
+        with contextlib.suppress(ValueError):  # Pixels are mostly bytes, which are read faster.
+            levels = [text.columns[i].slice(start, step).cast("uint8").to_numpy() for i in columns]
+            yield np.array(levels).T.copy(), lambda row, start=start: place(start + row)  # type: ignore[misc]
+            continue
         block = np.array([typed.numbers(text.columns[i].slice(start, step), mark) for i in columns])
         unfit = ~(np.abs(block) <= np.finfo(np.float32).max)
         for i in np.flatnonzero(unfit.any(axis=1)):
