@@ -27,6 +27,18 @@ def test_layers_weights_and_calls_are_found_in_order():
     assert not keras_internals.own_weights(inner)
 
 
+def test_random_layers_masks_and_added_losses_are_seen():
+    assert keras_internals.is_random(layers.Dropout(0.5))
+    assert not keras_internals.is_random(layers.Dense(1))
+    for masks in (False, True):
+        embedded = layers.Embedding(3, 2, mask_zero=masks)(tf.keras.Input((2,)))
+        assert keras_internals.has_mask(embedded) == masks
+    for kind in ("kernel", "activity"):
+        model = tf.keras.Sequential([layers.Dense(1, **{f"{kind}_regularizer": "l2"})])
+        model(tf.ones((1, 2)))
+        assert keras_internals.has_input_losses(model) == (kind == "activity")
+
+
 def test_a_softmax_remembers_its_logits():
     logits = tf.constant([[1.0, 2.0]])
     assert keras_internals.logits_behind(tf.keras.activations.softmax(logits)) is logits

@@ -26,6 +26,21 @@ def calls_in_order(model: tf.keras.layers.Layer) -> list[Any] | None:
     return [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
 
 
+def is_random(layer: tf.keras.layers.Layer) -> bool:
+    """Whether the layer itself is of a kind that can draw random numbers, as dropout is."""
+    return hasattr(layer, "_random_generator")
+
+
+def has_mask(tensor: Any) -> bool:
+    """Whether a mask of padded steps travels with a tensor of a functional model."""
+    return getattr(tensor, "_keras_mask", None) is not None
+
+
+def has_input_losses(model: tf.keras.Model) -> bool:
+    """Whether the model's last call added any loss beside its weights' regularizers."""
+    return len(model.losses) > sum(len(layer._callable_losses) for layer in all_layers(model))
+
+
 def logits_behind(probabilities: tf.Tensor) -> tf.Tensor | None:
     """Returns the input of the Keras softmax or sigmoid that gave this tensor, if one did."""
     return getattr(probabilities, "_keras_logits", None)
@@ -75,7 +90,7 @@ def drawing_from(
     keyed = {"_rng_type": "stateless", "make_seed_for_stateless_op": next_seed, "dropout": dropout}
     with contextlib.ExitStack() as stack:
         for layer in all_layers(model):
-            if hasattr(layer, "_random_generator"):
+            if is_random(layer):
                 stack.enter_context(_with_attributes(layer._random_generator, _built=True, **keyed))
         yield
 

@@ -44,6 +44,28 @@ def with_backbone():
     return chain(backbone, layers.Dense(4, kernel_regularizer="l2", activity_regularizer="l1"))
 
 
+def with_dropout_in_backbone(**call):
+    backbone = tf.keras.Sequential([layers.Input((6,)), frozen(5), layers.Dropout(0.5), frozen(8)])
+    x = layers.Input((6,))
+    return tf.keras.Model(x, layers.Dense(3)(layers.Dropout(0.5)(backbone(2 * x - 1, **call))))
+
+
+class Custom(layers.Layer):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.count = function, self.add_weight("count", (), trainable=False)
+
+    def call(self, x, training=False):
+        return self.function(self, x, training)
+
+    def get_config(self):
+        return {}
+
+
+def around(function):
+    return chain(frozen(5), Custom(function), frozen(4))
+
+
 def centring():
     return layers.Lambda(lambda x: x - tf.reduce_mean(x, 0))
 
@@ -60,6 +82,14 @@ def centring():
         (lambda: chain(layers.Dense(5), frozen()), None),
         (lambda: chain(frozen(7)), 7),
         (lambda: chain(frozen(activity_regularizer="l2")), None),
+        (lambda: with_dropout_in_backbone(training=False), 8),
+        (with_dropout_in_backbone, None),
+        (lambda: around(lambda _, x, training: tf.sin(x)), 4),
+        (lambda: around(lambda _, x, training: 2 * x if training else x), 5),
+        (lambda: around(lambda _, x, training: x + 1e-9 * tf.random.normal(())), 5),
+        (lambda: around(lambda layer, x, training: x + 0 * layer.count.assign_add(1)), 5),
+        (lambda: around(lambda layer, x, training: [layer.add_loss(tf.reduce_sum(x)), x][1]), 5),
+        (lambda: chain(layers.Embedding(9, 2, mask_zero=True, trainable=False)), None),
         (with_skip, None),
         (with_added_loss, None),
     ],
@@ -86,5 +116,5 @@ def test_the_trace_on_features_has_the_whole_models_loss():
 
     losses = tf.losses.sparse_categorical_crossentropy(y, model(x, training=True), True)
     expected = float(tf.reduce_mean(losses) + tf.add_n(model.losses))
-    batch = {"x": trace.extractor(x), "y": y, "key": tf.constant([1, 2], tf.int64)}
+    batch = {"x": trace.extractor(tf.constant(x)), "y": y, "key": tf.constant([1, 2], tf.int64)}
     assert float(copy.forward_pass(batch).loss) == pytest.approx(expected, rel=1e-5)

@@ -33,7 +33,7 @@ def people():
 
 def features_of(population, seed=0, **settings):
     model = widening((3,), seed=seed)
-    extractor = tf.keras.Model(model.input, model.layers[0].output)
+    extractor = tf.function(model.layers[0]).get_concrete_function(tf.TensorSpec((None, 3)))
     return FrozenFeatures(extractor, population, RuntimeSettings(**settings)), model.get_weights()[
         0
     ]

@@ -1,11 +1,13 @@
 """Finds the first layers of a model that never change, so that they can run ahead of training."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from tff_adaptive import keras_internals
+from tff_adaptive import graph_hash, keras_internals, tf_internals
 from tff_adaptive.tasks.wiring import WiredModel
 
 layers = tf.keras.layers
@@ -29,6 +31,9 @@ _PLAIN_TYPES = (
     layers.Resizing,
 )
 _GRAPHS = ("Functional", "Sequential")
+# TensorFlow counts these as having state. What the last four call is checked op by op.
+_READ_ONLY = {"Assert", "ReadVariableOp", "ResourceGather"}
+_READ_ONLY |= {"Case", "If", "StatefulPartitionedCall", "While"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,30 +61,73 @@ def split(model: tf.keras.Model) -> tuple[tf.keras.Model, tf.keras.Model] | None
     """Returns a frozen feature extractor and the rest, which share their layers with `model`.
 
     There is a split only if the extractor has weights and gives one float32 tensor of fixed shape.
+    It takes in custom layers and TensorFlow's ops if it then passes a trial, and else ends at them.
     """
     if not (_is_graph(model) and len(model.inputs) == len(model.outputs) == 1):
         return None
+    longest = _cut(model, _may_be_fixed)
+    if longest is not None and (_is_fixed(longest[0]) or _passes_trial(longest[0])):
+        return longest
+    return _cut(model, lambda call: _is_fixed(call.layer))
+
+
+def _cut(
+    model: tf.keras.Model, is_fixed: Callable[[Any], bool]
+) -> tuple[tf.keras.Model, tf.keras.Model] | None:
     (inputs,), (outputs,) = model.inputs, model.outputs
-    fixed, rest = {id(inputs)}, set()
+    fixed = {id(inputs)}
     handed_on: dict[int, Any] = {}
-    for node in keras_internals.calls_in_order(model) or ():
-        known = {id(tensor): tensor for tensor in node.keras_inputs if id(tensor) in fixed}
-        if all(id(tensor) in fixed for tensor in node.keras_inputs) and _is_fixed(node.layer):
-            fixed.update(map(id, tf.nest.flatten(node.outputs)))
+    for call in keras_internals.calls_in_order(model) or ():
+        known = {id(tensor): tensor for tensor in call.keras_inputs if id(tensor) in fixed}
+        if all(id(tensor) in fixed for tensor in call.keras_inputs) and is_fixed(call):
+            fixed.update(map(id, tf.nest.flatten(call.outputs)))
         else:
             handed_on |= known
-            rest.add(node.layer)
     if len(handed_on) != 1 or id(outputs) in fixed:
         return None
     (features,) = handed_on.values()
     if features is inputs or features.dtype != tf.float32 or not features.shape[1:].num_elements():
         return None
     extractor = tf.keras.Model(inputs, features, name="feature_extractor")
-    if not extractor.weights:
+    if not extractor.weights or keras_internals.has_mask(features):
         return None
     back = tf.keras.Model(features, outputs, name="trained_part")
     # A layer that only adds a loss lies on no path to the output.
-    return (extractor, back) if rest <= set(back.layers) else None
+    return (extractor, back) if set(model.layers) <= {*extractor.layers, *back.layers} else None
+
+
+def _may_be_fixed(call: Any) -> bool:
+    layer = call.layer
+    draws = keras_internals.is_random(layer) and call.call_kwargs.get("training") is not False
+    return not (layer.trainable_weights or layer.activity_regularizer or draws)
+
+
+def _passes_trial(extractor: tf.keras.Model) -> bool:
+    """Whether it is one stateless function in training and inference, of each example alone."""
+    shape = extractor.input_shape[1:]
+    if None in shape:
+        return False
+
+    def traced(training: bool) -> Any:
+        function = tf.function(lambda x: extractor(x, training=training), autograph=False)
+        return function.get_concrete_function(tf.TensorSpec((None, *shape)))
+
+    with keras_internals.with_stored_statistics(extractor):
+        functions = traced(True), traced(False)
+    x = tf.constant(np.random.default_rng(0).random((3, *shape), np.float32))
+    together, alone = (extractor(rows, training=False).numpy() for rows in (x, x[:1]))
+
+    graphs = [function.graph.as_graph_def() for function in functions]
+    ops = {node.op for node in graph_hash.nodes_of(graphs[0])} - _READ_ONLY
+    weights = {id(variable.handle) for variable in extractor.weights}
+    return bool(
+        len(set(map(graph_hash.graph_sha256, graphs))) == 1
+        and not any(getattr(tf_internals.op_definition(op), "is_stateful", True) for op in ops)
+        and all(id(c) in weights for c in functions[0].captured_inputs if c.dtype == tf.resource)
+        and not keras_internals.has_input_losses(extractor)
+        and (len(together), len(alone)) == (3, 1)
+        and np.abs(together[0] - alone[0]).max() <= 1e-4 * np.abs(alone).max()
+    )
 
 
 def _is_graph(layer: Any) -> bool:

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -33,18 +33,21 @@ class Trace:
     stored statistics, which clients never change, so that training and evaluation agree.
 
     Attributes:
-      extractor: The model's frozen feature extractor, or None. If there is one, the trace leaves it
-        out, and a batch's `x` is its output.
+      extractor: The model's frozen feature extractor as a concrete function, or None. If there is
+        one, `call` leaves it out, and a batch's `x` is its output.
       trained: The rest of the model.
     """
 
     def __init__(self, wired: WiredModel, loss: Loss) -> None:
         self.model, self.task = wired.keras, wired.task
-        self._wired, self._loss = wired, loss
-        self.extractor, self.trained = frozen_features.split_wired(wired)
+        self._loss = loss
+        extractor, self.trained = frozen_features.split_wired(wired)
+        self.extractor = None
+        if extractor is not None:
+            self.extractor = _traced(lambda x: extractor(x, training=False), wired.batch_specs[0])
         (x, y), key = self.trained.batch_specs, tf.TensorSpec((2,), tf.int64)
         self.batch_spec = collections.OrderedDict(x=x, y=y, key=key)
-        self._forward = _traced(lambda *batch: self._run(self.trained.keras, *batch), x, y, key)
+        self._forward = _traced(self._run, x, y, key)
         handles = {id(variable.handle) for variable in self.model.variables}
         captured = self._forward.captured_inputs
         if any(c.dtype == tf.resource and id(c) not in handles for c in captured):
@@ -53,30 +56,24 @@ class Trace:
                 "every variable in a layer, and look values up before training."
             )
 
-    def _run(self, layers: tf.keras.Model, x: Any, y: Any, key: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    def _run(self, x: Any, y: Any, key: Any) -> tuple[tf.Tensor, tf.Tensor]:
         with _keyed(self.model, key):
-            outputs = self._wired.from_outputs(layers(self._wired.to_inputs(x), training=True))
-        return tf.add_n([self._loss(y, outputs), *self.model.losses]), outputs
+            outputs = self.trained(x, training=True)
+        return tf.add_n([self._loss(y, outputs), *self.model.losses]), tf.stop_gradient(outputs)
 
     def sha256(self) -> str:
-        """Hashes all that the model does in training: its loss, gradients and constraints."""
+        """Hashes all that the model does in training: features, loss, gradients, constraints."""
         trainable = self.model.trainable_variables
 
         def step(*batch: tf.Tensor) -> Any:
             with tf.GradientTape() as tape:
-                loss, _ = self._run(self.model, *batch)
+                loss, _ = self._run(*batch)
             rules = [variable.constraint for variable in trainable]
             return loss, tape.gradient(loss, trainable), apply_constraints(trainable, rules)
 
-        traced = _traced(step, *self._wired.batch_specs, self.batch_spec["key"])
-        places = {id(v.handle): (i, v.shape, v.trainable) for i, v in enumerate(self.model.weights)}
-        digest = hashlib.sha256(repr(list(places.values())).encode())
-        for captured in traced.captured_inputs:
-            place = places.get(id(captured))
-            digest.update(repr(place).encode() if place else _bytes_of(captured))
-        results = [output.name for output in traced.outputs]
-        digest.update(graph_hash.graph_sha256(traced.graph.as_graph_def(), results).encode())
-        return digest.hexdigest()
+        functions = [_traced(step, *self.batch_spec.values()), self.extractor]
+        hashes = [function_sha256(f, self.model.weights) for f in functions if f is not None]
+        return hashes[0] if len(hashes) == 1 else hashlib.sha256(repr(hashes).encode()).hexdigest()
 
     def model_fn(self) -> tff.learning.models.VariableModel:
         """Returns a TFF model with new variables, all zero, in the current graph."""
@@ -89,6 +86,18 @@ class Trace:
     def call(self, batch: Any, stand_ins: StandIns) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the loss and the outputs."""
         return _call(self._forward, [batch["x"], batch["y"], batch["key"]], stand_ins)
+
+
+def function_sha256(traced: Any, weights: Sequence[tf.Variable]) -> str:
+    """Hashes a concrete function: its graph, its constants and which of the weights it reads."""
+    places = {id(v.handle): (i, v.shape, v.trainable) for i, v in enumerate(weights)}
+    digest = hashlib.sha256(repr(list(places.values())).encode())
+    for captured in traced.captured_inputs:
+        place = places.get(id(captured))
+        digest.update(repr(place).encode() if place else _bytes_of(captured))
+    results = [output.name for output in traced.outputs]
+    digest.update(graph_hash.graph_sha256(traced.graph.as_graph_def(), results).encode())
+    return digest.hexdigest()
 
 
 def _traced(function: Callable[..., Any], *specs: tf.TensorSpec) -> Any:

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tff_adaptive import graph_hash, limits, tf_internals
+from tff_adaptive import limits, tf_internals
 from tff_adaptive.datasets.population import Population
 from tff_adaptive.learning.feeds import as_float
+from tff_adaptive.learning.traced import function_sha256
+from tff_adaptive.models.fingerprint import weights_sha256
 from tff_adaptive.runtime.features import FeatureCache, Features
 from tff_adaptive.runtime.graphs import Graph
 from tff_adaptive.runtime.settings import RuntimeSettings
@@ -24,12 +26,11 @@ _CACHES = weakref.WeakKeyDictionary[Population, tuple[str, FeatureCache]]()
 class FrozenFeatures:
     """What the trained part of a model takes in place of a population's examples.
 
-    The extractor's weights are read when features are first needed, so after a checkpoint's.
+    `extractor` is a concrete function. Its weights are read when features are first needed, which
+    is after a checkpoint has been loaded.
     """
 
-    def __init__(
-        self, extractor: tf.keras.Model, population: Population, settings: RuntimeSettings
-    ) -> None:
+    def __init__(self, extractor: Any, population: Population, settings: RuntimeSettings) -> None:
         self._extractor, self._population, self._settings = extractor, population, settings
 
     def of_client(self, client: int, x: np.ndarray) -> Features:
@@ -42,20 +43,23 @@ class FrozenFeatures:
 
     @functools.cached_property
     def cache(self) -> FeatureCache:
-        def run(x: tf.Tensor) -> tf.Tensor:
-            return self._extractor(as_float(x), training=False)
-
-        x = self._population.train.x
-        spec = tf.TensorSpec((None, *x.shape[1:]), x.dtype)
-        traced = tf.function(run, autograph=False).get_concrete_function(spec)
-        definition, inputs, outputs = tf_internals.with_constant_weights(traced)
-        sha256, budget = graph_hash.graph_sha256(definition, outputs), _budget(self._settings)
+        by_handle = {id(weight.handle): weight for weight in self._extractor.variables}
+        handles = (each for each in self._extractor.captured_inputs if each.dtype == tf.resource)
+        weights = [by_handle[id(handle)] for handle in handles]
+        sha256 = function_sha256(self._extractor, weights) + weights_sha256(weights)
         known, cache = _CACHES.get(self._population, (None, None))
-        if cache is None or known != sha256 or cache.budget != budget:
-            graph = Graph(definition.SerializeToString(), inputs, outputs)
-            cache = FeatureCache(graph, self._extractor.output_shape[1:], budget)
+        if cache is None or known != sha256 or cache.budget != _budget(self._settings):
+            shape = tuple(self._extractor.output_shapes[1:])
+            cache = FeatureCache(self._graph(), shape, _budget(self._settings))
             _CACHES[self._population] = sha256, cache
         return cache
+
+    def _graph(self) -> Graph:
+        x = self._population.train.x
+        function = tf.function(lambda rows: self._extractor(as_float(rows)), autograph=False)
+        traced = function.get_concrete_function(tf.TensorSpec((None, *x.shape[1:]), x.dtype))
+        definition, inputs, outputs = tf_internals.with_constant_weights(traced)
+        return Graph(definition.SerializeToString(), inputs, outputs)
 
 
 def cached_bytes() -> int:
