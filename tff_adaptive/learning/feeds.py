@@ -122,14 +122,17 @@ class ArrayFeed(Feed):
         size = self.batch_size or tf.maximum(count, 1)
         batches = -(-count // size)
         draws = tf.random.stateless_uniform([self.epochs, count], client_input["shuffle_key"])
-        orders = tf.argsort(draws, stable=True)
+        order = tf.reshape(tf.argsort(draws, stable=True), [-1])
+        # Worked out here, since an op in the loop costs as much as a small model's arithmetic.
+        firsts = tf.range(0, count, size)[:, None]
+        starts = tf.reshape(tf.range(self.epochs)[:, None, None] * count + firsts, [-1, 1])
+        lengths = tf.tile(tf.minimum(count - firsts, size), [self.epochs, 1])
         keys = tf.random.stateless_uniform(
             [self.epochs * batches, 2], client_input["model_key"], None, None, tf.int64
         )
 
         def body(number: tf.Tensor, state: Any) -> tuple[tf.Tensor, Any]:
-            start = number % batches * size
-            rows = orders[number // batches, start : start + size]
+            rows = tf.slice(order, tf.gather(starts, number), tf.gather(lengths, number))
             examples = {"x": as_float(tf.gather(x, rows))}
             batch = collections.OrderedDict(examples, y=tf.gather(y, rows), key=keys[number])
             return number + 1, step(state, batch)

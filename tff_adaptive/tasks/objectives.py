@@ -45,10 +45,10 @@ def loss_for(task: Task, given: Any, input_shape: tuple[int, ...]) -> Loss:
     form = _form(task, function) if task.link else _form_of_values(task, function, is_loss=True)
 
     def loss(y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        y, outputs = task.rows(y, outputs)
-        mean = tf.reduce_mean(function(*form(y, outputs)))
+        rows, outputs = task.rows(y, outputs)
+        mean = tf.reduce_mean(function(*form(rows, outputs)))
         # A batch may have no row that counts, if `rows` leaves some out.
-        return tf.where(tf.size(y) > 0, mean, 0.0)
+        return mean if rows is y else tf.where(tf.size(rows) > 0, mean, 0.0)
 
     if given is not None:
         y, outputs = _made_up_batch(task, input_shape)
