@@ -35,6 +35,11 @@ def test_a_session_callable_feeds_and_fetches_in_order():
         assert call(np.array(1, np.int32), np.array(7, np.int32)) == [6, -7]
 
 
+def test_ops_compute_at_once_while_a_graph_is_built():
+    with tf.Graph().as_default(), tf_internals.eagerly():
+        assert float(tf.constant(2.0) * 3) == 6
+
+
 def test_an_op_definition_says_whether_the_op_has_state():
     assert tf_internals.op_definition("AssignVariableOp").is_stateful
     assert not tf_internals.op_definition("MatMul").is_stateful
@@ -61,7 +66,7 @@ def test_onednn_follows_the_environment():
 
 def test_no_other_module_imports_tensorflows_private_packages():
     sources = Path(tf_internals.__file__).parent.rglob("*.py")
-    private = re.compile(r"(from|import) tensorflow\.(python|core)\b")
+    private = re.compile(r"(from|import) tensorflow\.(python|core)\b|\.__internal__")
     assert [path.name for path in sources if private.search(path.read_text())] == [
         "tf_internals.py"
     ]

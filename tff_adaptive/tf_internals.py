@@ -1,5 +1,6 @@
 """Every use of TensorFlow's private API. `tests/test_tf_internals.py` fails if one changes."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,6 +33,11 @@ def session_callable(
     """Returns a function from arrays for the tensors `feeds` to the values of `fetches`."""
     options = config_pb2.CallableOptions(feed=feeds, fetch=fetches)
     return session._make_callable_from_options(options)
+
+
+def eagerly() -> contextlib.AbstractContextManager[None]:
+    """Within the block, ops compute at once, even where a TensorFlow 1 graph is being built."""
+    return tf.__internal__.eager_context.eager_mode()
 
 
 def op_definition(name: str) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from tff_adaptive import tf_internals
 from tff_adaptive.keras_internals import OptimizerBase
 from tff_adaptive.optimizers.rule import Rule
 
@@ -120,7 +121,7 @@ def base_rate(learning_rate: float | Schedule) -> float:
         return float(learning_rate)
     # A coarse search, then finer ones around the best step. TFF traces with eager mode off.
     steps = np.unique(np.geomspace(1, _LAST_STEP_SEARCHED, 96).astype(np.int64) - 1)
-    with tf.__internal__.eager_context.eager_mode():
+    with tf_internals.eagerly():
         while True:
             rates = [float(learning_rate(tf.constant(step))) for step in steps]
             best = int(np.nanargmax(rates))

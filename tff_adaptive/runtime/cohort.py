@@ -10,9 +10,9 @@ class Cohort(Sequence[Any]):
     """A value for a clients-placed argument, in place of a list.
 
     Attributes:
-      load: Returns a client's value from its ticket. The same object serves every round. If it is
-        a dataclass, the arrays in its fields must never change: Ray's nodes keep copies of them.
-      tickets: Something small for each client that reports.
+      load: Returns a client's value from its entry in `tickets`. One object serves every round.
+        If it is a dataclass, its arrays must never change: Ray's nodes keep copies of them.
+      tickets: Something small for each client that reports, such as its number and its keys.
       dropped: How many more clients began the round and did not report. They contribute nothing,
         but secure aggregation must undo the masks that others share with them.
     """

@@ -72,8 +72,8 @@ class Session:
         `masked_sums` must hold each survivor's masked vectors exactly once.
         """
         requests = self._server.request_shares(self._survivors)
-        asked = [self._clients[client] for client in requests]
-        replies = self._up(map(Client.reveal, asked, self._down(requests.values())))
+        survivors = [self._clients[client] for client in requests]
+        replies = self._up(map(Client.reveal, survivors, self._down(requests.values())))
         return self._server.unmask(masked_sums, dict(zip(requests, replies, strict=True)))
 
     def _up(self, sent: Iterable[bytes]) -> list[bytes]:
@@ -97,13 +97,16 @@ def add(
 def protocol_bytes(started: int, dropped_count: int, bounds: Bounds) -> tuple[int, int]:
     """Returns a `Session`'s final `(upload_bytes, download_bytes)` without running one.
 
-    With too many dropouts the round is abandoned before any share is asked for.
+    With too many dropouts the round is abandoned before any share is requested.
     """
     started, dropped_count = operator.index(started), operator.index(dropped_count)
     if not 0 <= dropped_count <= started:
         raise ValueError(f"{dropped_count} of {started} clients cannot drop out.")
     degree = choose_shape(started, bounds).degree
-    asked = started - dropped_count if dropped_count <= bounds.max_dropped(started) else 0
+    replies = started - dropped_count if dropped_count <= bounds.max_dropped(started) else 0
     setup_up, setup_down = messages.setup_bytes(degree)
     recovery_up, recovery_down = messages.recovery_bytes(degree)
-    return started * setup_up + asked * recovery_up, started * setup_down + asked * recovery_down
+    return (
+        started * setup_up + replies * recovery_up,
+        started * setup_down + replies * recovery_down,
+    )
