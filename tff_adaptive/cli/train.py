@@ -41,7 +41,13 @@ def _train(argv: list[str]) -> None:
     startup.prepare()
     from tff_adaptive.runs.api import population_of, train_with
 
-    train_with(population_of, config.overlay(filed, typed), typed=typed)
+    def load(settings: Any) -> Any:
+        with startup.importing_beside(settings.data):
+            population = population_of(settings)
+            _ = population.sha256  # It is kept, and takes a second on large data.
+        return population
+
+    train_with(load, config.overlay(filed, typed), typed=typed)
 
 
 def main() -> None:

@@ -97,9 +97,9 @@ def train_with(
         from tff_adaptive.runs import messages, setup
         from tff_adaptive.runs.loop import Loop
         from tff_adaptive.runs.trainer import Trainer
-        from tff_adaptive.runtime.graphs import allow_single_threaded_kernels
+        from tff_adaptive.runtime.choice import prepare
 
-        allow_single_threaded_kernels()
+        prepare(config.runtime)
         ready = setup.set_up(config, population, setup.Code(**objects), record)
         warnings = typed_flags.check(ready, flags if typed is None else typed)
         for line in (*warnings, *messages.introduction(ready, path)):

@@ -5,9 +5,17 @@ from collections.abc import Callable, Iterator
 
 import tensorflow_federated as tff
 
-from tff_adaptive.runtime import local, ray, stock
+from tff_adaptive.runtime import graphs, local, ray, stock
+from tff_adaptive.runtime.native import libraries
 from tff_adaptive.runtime.settings import RuntimeSettings
 from tff_adaptive.secagg.session import Bounds
+
+
+def prepare(settings: RuntimeSettings) -> None:
+    """Does what must or can be done before the model is built."""
+    graphs.allow_single_threaded_kernels()
+    if settings.native_kernels and settings.runtime != "tff":
+        libraries.compile_ahead()
 
 
 @contextlib.contextmanager

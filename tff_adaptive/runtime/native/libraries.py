@@ -5,6 +5,7 @@ and nothing that can be run stays on disk.
 """
 
 import concurrent.futures
+import contextlib
 import ctypes
 import functools
 import os
@@ -32,6 +33,7 @@ _FLAGS = (
 _MFD_CLOEXEC = 1
 _loaded: set[bytes] = set()
 _loading = threading.Lock()
+_compiling = threading.Lock()
 
 
 class Unavailable(Exception):
@@ -46,12 +48,24 @@ def source_of(name: str) -> str:
 def build(sources: Sequence[str]) -> tuple[bytes, ...]:
     """Returns a library for each source, and loads them in order. Raises `Unavailable`."""
     try:
-        with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        cores = len(os.sched_getaffinity(0))
+        with _compiling, concurrent.futures.ThreadPoolExecutor(cores) as pool:
             built = tuple(pool.map(functools.partial(_compile, _compiler()), sources))
     except OSError as error:
         raise Unavailable(f"compiling failed: {error}") from error
     load(built)
     return built
+
+
+def compile_ahead() -> None:
+    """Compiles what every model needs in the background, while Python traces the round."""
+
+    def work() -> None:
+        with _compiling, contextlib.suppress(OSError, Unavailable):  # `build` will report it.
+            for name in ("op", "sparse", "products"):
+                _compile(_compiler(), source_of(name))
+
+    threading.Thread(target=work, name="compiler").start()
 
 
 def load(libraries: Iterable[bytes]) -> None:
