@@ -89,8 +89,8 @@ def main() -> None:
     rows = []
     for batch, inputs, units in DENSE:
         shapes = [(batch, inputs), (inputs, units), (units,)]
-        figures = compare(lambda x, w, b: tf.nn.relu(tf.nn.bias_add(x @ w, b)), shapes)
-        rows.append([f"dense, {inputs} to {units}", str(batch), *figures])
+        timings = compare(lambda x, w, b: tf.nn.relu(tf.nn.bias_add(x @ w, b)), shapes)
+        rows.append([f"dense, {inputs} to {units}", str(batch), *timings])
     for batch, side, channels, filters, size, stride, pooled in CONVOLUTIONS:
 
         def layer(x: Any, w: Any, b: Any, stride: int = stride, pooled: bool = pooled) -> Any:

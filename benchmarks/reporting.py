@@ -1,4 +1,4 @@
-"""Markdown tables and the figures that Linux keeps on processes."""
+"""Markdown tables and the statistics that Linux keeps on processes."""
 
 import os
 import re
@@ -23,7 +23,7 @@ def describe_machine() -> str:
 
 
 def megabytes(pid: int, field: str) -> float:
-    """Returns a memory figure of /proc/PID/status, or 0 for a process that has just ended."""
+    """Returns a memory size of /proc/PID/status, or 0 for a process that has just ended."""
     found = re.search(rf"{field}:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
     return int(found[1]) * 1024 / 1e6 if found else 0.0
 

@@ -15,6 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import checkouts
 import numpy as np
 import reporting
 from contenders import workload
@@ -35,22 +36,23 @@ class Entry:
     script: str
     spread: str
     options: tuple[str, ...] = ()
+    root: Path = reporting.ROOT
 
 
 ENTRIES = (
     Entry("this project", "ours", "clients", ("--compile",)),
     Entry("this project, without native kernels", "ours", "clients"),
-    Entry("stock TFF, one thread a kernel", "stock_tff", "clients"),
-    Entry("stock TFF, kernels on every core", "stock_tff", "kernels"),
-    Entry("pfl, a process per core", "pfl_torch", "clients"),
-    Entry("pfl, a process per core, `torch.compile`", "pfl_torch", "clients", ("--compile",)),
-    Entry("pfl, kernels on every core", "pfl_torch", "kernels"),
+    Entry("stock TFF, one thread per kernel", "stock_tff", "clients"),
+    Entry("stock TFF, multithreaded kernels", "stock_tff", "kernels"),
+    Entry("pfl, one process per core", "pfl_torch", "clients"),
+    Entry("pfl, one process per core, `torch.compile`", "pfl_torch", "clients", ("--compile",)),
+    Entry("pfl, multithreaded kernels", "pfl_torch", "kernels"),
     Entry("bare TensorFlow loop", "bare_loop", "clients"),
 )
 
 
 class Contender:
-    """A process, with its children, that runs a round when asked and otherwise sleeps."""
+    """A process, with its children, that runs a round on request and otherwise sleeps."""
 
     def __init__(self, entry: Entry, command: list[str], stack: contextlib.ExitStack) -> None:
         self.entry = entry
@@ -65,7 +67,7 @@ class Contender:
             stdout=subprocess.PIPE,
             stderr=self._log,
             text=True,
-            env={**tuning, **os.environ, "PYTHONPATH": str(reporting.ROOT)},
+            env={**tuning, **os.environ, "PYTHONPATH": str(entry.root)},
             start_new_session=True,
         )
         stack.callback(self._stop)
@@ -107,11 +109,13 @@ class Contender:
         self._process.wait()
 
 
-def write_data(path: Path) -> None:
+def write_data(path: Path, dense: bool) -> None:
     """The embedded sample's images under 62 random labels. One more client is for testing."""
     rng, count = np.random.default_rng(0), (POPULATION + 1) * workload.EXAMPLES
     with np.load(reporting.ROOT / "tff_adaptive/datasets/sample.npz") as sample:
         images = rng.choice(sample["images"], count)
+    if dense:
+        images = rng.integers(256, size=images.shape, dtype=np.uint8)
     clients = np.arange(count) // workload.EXAMPLES
     labels = rng.integers(workload.CLASSES, size=count)
     np.savez(path, images=images, labels=labels, client_ids=clients, is_test=clients == POPULATION)
@@ -133,9 +137,9 @@ def compare(model: str, entries: list[Entry], data: Path, given: argparse.Namesp
             for contender in contenders[first:] + contenders[:first]:
                 time.sleep(0.2)  # The last one's threads spin for a while before they sleep.
                 contender.time_round()
-        header = ["", "seconds a round", "range", "ratio", "CPU seconds a round"]
+        header = ["", "seconds per round", "range", "ratio", "CPU seconds per round"]
         reporting.print_table(
-            f"`{model}`, {cohort} clients a round, median of {given.repeats} rounds:",
+            f"`{model}`, {cohort} clients per round, median of {given.repeats} rounds:",
             [*header, "seconds to the end of round 1", "peak MB"],
             [contender.row(contenders[0]) for contender in contenders],
         )
@@ -147,8 +151,10 @@ def main() -> None:
     parser.add_argument("--pfl_python", help="the Python of an environment with pfl and PyTorch")
     parser.add_argument("--models", nargs="+", choices=COHORTS, default=list(COHORTS))
     parser.add_argument("--contenders", nargs="+", choices=scripts, default=scripts)
-    parser.add_argument("--cohort", type=int, help=f"clients a round, in place of {COHORTS}")
+    parser.add_argument("--cohort", type=int, help=f"clients per round, in place of {COHORTS}")
     parser.add_argument("--repeats", type=int, default=5, help="timed rounds of each contender")
+    parser.add_argument("--dense", action="store_true", help="random pixels, with no background")
+    parser.add_argument("--baseline", help="a commit of this project to time as well")
     given = parser.parse_args()
     if not 1 <= given.repeats < workload.ROUNDS - 1:
         parser.error(f"--repeats={given.repeats} must be from 1 to {workload.ROUNDS - 2}.")
@@ -164,7 +170,10 @@ def main() -> None:
     print(reporting.describe_machine())
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder) / "clients.npz"
-        write_data(data)
+        write_data(data, given.dense)
+        if given.baseline:
+            root = checkouts.export(given.baseline, Path(folder) / "baseline")
+            entries.append(dataclasses.replace(ENTRIES[0], label=given.baseline, root=root))
         for model in dict.fromkeys(given.models if entries else ()):
             compare(model, entries, data, given)
 

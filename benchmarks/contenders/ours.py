@@ -11,7 +11,7 @@ from tff_adaptive.cli import startup
 def main() -> None:
     given = workload.arguments()
     startup.prepare()
-    from tff_adaptive.runs.api import train
+    from tff_adaptive import train
 
     train(
         data=given.data,
