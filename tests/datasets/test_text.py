@@ -15,6 +15,7 @@ import pytest
 
 from tff_adaptive.datasets import describe, export, unlabelled
 from tff_adaptive.datasets.inputs import Inputs
+from tff_adaptive.datasets.load import load_population
 from tff_adaptive.datasets.population import Population
 from tff_adaptive.datasets.settings import DataSettings
 from tff_adaptive.datasets.text import read_vocabulary
@@ -245,3 +246,14 @@ def test_inspect_counts_tokens_and_shows_text(plain, tmp_path):
     # N, U, L, L and the end mark.
     assert describe.label_entropies(plain.train)[0] == pytest.approx(np.log2(5) - 0.4)
     assert all(path.stat().st_size for path in describe.save_pictures(plain, tmp_path))
+
+
+@pytest.mark.parametrize("header", ["user,said", "who,said"])
+def test_a_message_that_is_a_usual_name_is_not_taken_for_the_header(tmp_path, header):
+    rows = ["ann,are you coming", "bob,y", "ann,sure", "cy,y", "bob,see you", "cy,bye"]
+    path = tmp_path / "chat.csv"
+    path.write_text("\n".join([header, *rows]))
+    flags = {"client_column": header.split(",")[0], "task": "next_token", "test_fraction": 0}
+    population = load_population(DataSettings(data=path, **flags))
+    assert population.train.ids.tolist() == ["ann", "bob", "cy"]
+    assert sum(len(split.y) for split in population.splits.values()) == len(rows)

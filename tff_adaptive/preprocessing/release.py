@@ -36,5 +36,7 @@ class Release:
         # The settings and predictions import this package, and neither needs TensorFlow for it.
         from tff_adaptive.privacy import normal
 
-        unit = normal.standard_normal(total.shape, derive_key(self.secret, *self.purpose))
+        # The same draws at two scales would give back the sum.
+        key = derive_key(self.secret, *self.purpose, repr(float(self.stddev)))
+        unit = normal.standard_normal(total.shape, key)
         return normal.add_noise(total, self.stddev, unit).numpy().astype(np.float64)

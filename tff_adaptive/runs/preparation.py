@@ -16,7 +16,7 @@ from tff_adaptive.preprocessing import fitting
 from tff_adaptive.preprocessing.encoding import Encoding, has_gaps, is_table
 from tff_adaptive.preprocessing.release import Release
 from tff_adaptive.problems import warn
-from tff_adaptive.runs import folder
+from tff_adaptive.runs import exposure, folder
 from tff_adaptive.runs.config import DEFAULT_COHORT, Config, with_preset
 from tff_adaptive.tables.names import listed
 
@@ -123,6 +123,8 @@ def prepare(
         stored = record.preprocessing or {}
         encoding, said = Encoding.from_json(stored.get("encoding")), stored.get("notes", ())
         return Prepared(encoding, population.feature_names, tuple(said))
+    if config.privacy.is_private:
+        exposure.warn_of_lone_names(population)
     inherited = _inherited(config, population)
     scaling = _scaling(config, population)
     unknowns = fitting.to_learn(population, config.preprocessing, scaling, inherited)
@@ -137,6 +139,10 @@ def prepare(
     noise, shares, charge = 0.0, (0.5, 0.5), {}
     delta = _SHARE_OF_DELTA * config.privacy.delta * bool(unknowns.categorical)
     if config.privacy.is_private:
+        if population.simulated_clients and not (
+            config.data.client_column or config.data.partition
+        ):
+            exposure.check_categories(population, unknowns.categorical)
         noise, shares = _noise_and_shares(config, len(population.train), unknowns)
         charge = {"preprocessing_noise_multiplier": noise, "preprocessing_delta": delta}
     # Two runs with one seed draw the same noise only where they add it to the same sums.

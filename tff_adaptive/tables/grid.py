@@ -125,8 +125,13 @@ def _first_row(
     headers = list(itertools.takewhile(has_names, full))
     # A title may hold a number, and so look like a record.
     for i in itertools.chain(headers, filter(has_names, full[:20])):
-        if any(is_key(cleaned(cell)) for cell in rows[i]):
-            return i, True
+        if any(
+            is_key(cleaned(cell)) and not _is_value(rows, i, n) for n, cell in enumerate(rows[i])
+        ):
+            # Below a row of usual names, a cell such as `y` or `class` is somebody's answer.
+            above = (h for h in headers if h < i and len(rows[h]) >= width)
+            most = sum(map(is_known, rows[i]))
+            return next((h for h in above if sum(map(is_known, rows[h])) >= most), i), True
     if headers:
         return headers[0 if len(headers) == len(full) else -1], True
     # A short row of numbers is a broken record, which must be reported, and not a title.
@@ -136,6 +141,15 @@ def _first_row(
         if cells[1:] and all(numerals.is_number(cell) for cell in cells if cell.strip())
     )
     return next(numeric, full[0]), False
+
+
+def _is_value(rows: list[list[str]], row: int, column: int) -> bool:
+    """Whether a cell below the first row recurs in its column, other than in a repeated header."""
+    cell = rows[row][column]
+    others = (
+        cells for cells in rows if cells != rows[row] and cells[column : column + 1] == [cell]
+    )
+    return row > 0 and any(len(cells) == len(rows[row]) for cells in others)
 
 
 def _table_below(grid: Grid, start: int, names: list[str], header: list[str]) -> TextTable:

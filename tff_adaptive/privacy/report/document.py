@@ -139,8 +139,9 @@ def _against_server(plan: PrivacyPlan, rounds: int) -> list[str]:
 def _conditions(plan: PrivacyPlan, seeded: bool, simulated_clients: bool) -> list[str]:
     conditions = [
         "The population's size, the label set, the input shape, the names and kinds of a table's "
-        "columns, and images' polarity and scale are treated as public. Those that no flag gave "
-        "were read from the data without noise.",
+        "columns, and images' polarity and scale are treated as public. So is a file's layout: its "
+        "encoding, separator, header and decimal mark, and whether it has its own splits. Those "
+        "that no flag gave were read from the data without noise.",
         *delta_warning(plan),
     ]
     if not plan.everyone_reports or plan.quorum is not None:
