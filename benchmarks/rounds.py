@@ -20,7 +20,7 @@ import numpy as np
 import reporting
 from contenders import workload
 
-COHORTS = {"mlp": 50, "cnn": 20}
+COHORTS = {"mlp": 50, "cnn": 20, "lstm": 8}
 POPULATION = 100
 # What this project's commands set for themselves, so the others get it too.
 TUNING = {
@@ -109,7 +109,7 @@ class Contender:
         self._process.wait()
 
 
-def write_data(path: Path, dense: bool) -> None:
+def write_images(path: Path, dense: bool) -> None:
     """The embedded sample's images under 62 random labels. One more client is for testing."""
     rng, count = np.random.default_rng(0), (POPULATION + 1) * workload.EXAMPLES
     with np.load(reporting.ROOT / "tff_adaptive/datasets/sample.npz") as sample:
@@ -119,6 +119,16 @@ def write_data(path: Path, dense: bool) -> None:
     clients = np.arange(count) // workload.EXAMPLES
     labels = rng.integers(workload.CLASSES, size=count)
     np.savez(path, images=images, labels=labels, client_ids=clients, is_test=clients == POPULATION)
+
+
+def write_text(path: Path) -> None:
+    """Windows of random characters. One more client is for testing."""
+    count, marks = (POPULATION + 1) * workload.WINDOWS, ["<pad>", "<unk>", "<bos>", "<eos>"]
+    characters = [chr(ord(" ") + i) for i in range(workload.TOKENS - len(marks))]
+    rng, clients = np.random.default_rng(0), np.arange(count) // workload.WINDOWS
+    text = rng.integers(len(marks), workload.TOKENS, (count, workload.LENGTH + 1))
+    arrays = {"tokens": text[:, :-1], "labels": text[:, 1:], "vocabulary": marks + characters}
+    np.savez(path, **arrays, client_ids=clients, is_test=clients == POPULATION)
 
 
 def compare(model: str, entries: list[Entry], data: Path, given: argparse.Namespace) -> None:
@@ -169,13 +179,17 @@ def main() -> None:
 
     print(reporting.describe_machine())
     with tempfile.TemporaryDirectory() as folder:
-        data = Path(folder) / "clients.npz"
-        write_data(data, given.dense)
+        images, text = Path(folder) / "images.npz", Path(folder) / "text.npz"
+        write_images(images, given.dense)
+        write_text(text)
         if given.baseline:
             root = checkouts.export(given.baseline, Path(folder) / "baseline")
             entries.append(dataclasses.replace(ENTRIES[0], label=given.baseline, root=root))
         for model in dict.fromkeys(given.models if entries else ()):
-            compare(model, entries, data, given)
+            if model == "lstm":  # The first release has no text task.
+                compare(model, [e for e in entries if e.label != checkouts.RELEASE], text, given)
+            else:
+                compare(model, entries, images, given)
 
 
 if __name__ == "__main__":

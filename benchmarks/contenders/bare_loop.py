@@ -7,12 +7,10 @@ import numpy as np
 import tensorflow as tf
 import workload
 
-from tff_adaptive.models import architectures
-
 Tensors = list[tf.Tensor]
 
 
-def client_function(model: tf.keras.Model) -> Callable[..., Tensors]:
+def client_function(model: tf.keras.Model, batch: int) -> Callable[..., Tensors]:
     """Returns a function that trains `model` on one client and adds the clipped update to a sum."""
     variables = model.trainable_variables
     optimizer = tf.keras.optimizers.legacy.Adam(workload.LEARNING_RATE)
@@ -24,7 +22,7 @@ def client_function(model: tf.keras.Model) -> Callable[..., Tensors]:
             variable.assign(weight)
         for variable in optimizer.variables():
             variable.assign(tf.zeros(variable.shape, variable.dtype))
-        for rows in tf.reshape(tf.random.shuffle(tf.range(len(y))), [-1, workload.BATCH]):
+        for rows in tf.reshape(tf.random.shuffle(tf.range(len(y))), [-1, batch]):
             with tf.GradientTape() as tape:
                 logits = model(tf.gather(x, rows), training=True)
                 losses = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.gather(y, rows), logits)
@@ -41,9 +39,8 @@ def main() -> None:
     given = workload.arguments()
     tf.config.threading.set_intra_op_parallelism_threads(1)
     clients = [tuple(map(tf.constant, client)) for client in workload.load_clients(given.data)]
-    build = getattr(architectures, given.model)
-    models = [build(workload.SHAPE, workload.CLASSES) for _ in range(workload.CORES)]
-    functions = [client_function(model) for model in models]
+    models = [workload.keras_model(given.model) for _ in range(workload.CORES)]
+    functions = [client_function(model, given.batch) for model in models]
     weights = [tf.identity(variable) for variable in models[0].trainable_variables]
 
     def run_share(train: Callable[..., Tensors], share: np.ndarray) -> Tensors:

@@ -29,17 +29,24 @@ def build_network(name: str, compiled: bool) -> Any:
         def forward(self, x: Any) -> Any:
             return x.permute(0, 2, 3, 1).flatten(1)
 
+    class Lstm(nn.LSTM):
+        def forward(self, x: Any) -> Any:
+            return super().forward(x)[0].flatten(0, 1)
+
     relu = functools.partial(nn.ReLU, inplace=True)
     if name == "mlp":
         layers = [nn.Flatten(), nn.Linear(784, 200), relu(), nn.Linear(200, 200), relu()]
         layers += [nn.Linear(200, workload.CLASSES)]
+    elif name == "lstm":
+        layers = [nn.Embedding(workload.TOKENS, 8), Lstm(8, 256, 2, batch_first=True)]
+        layers += [nn.Linear(256, workload.TOKENS)]
     else:
         layers = [nn.Conv2d(1, 32, 3), relu(), nn.Conv2d(32, 64, 3), relu(), nn.MaxPool2d(2)]
         layers += [ChannelsLastFlatten(), nn.Dropout(0.25), nn.Linear(9216, 128), relu()]
         layers += [nn.Dropout(0.5), nn.Linear(128, workload.CLASSES)]
     network = nn.Sequential(*layers).to(memory_format=torch.channels_last)
     forward = torch.compile(network) if compiled else network
-    network.loss = lambda x, y: nn.functional.cross_entropy(forward(x), y)
+    network.loss = lambda x, y: nn.functional.cross_entropy(forward(x), y.flatten())
     network.metrics = lambda x, y: {}  # pfl insists on evaluating in the first round.
     return network
 
@@ -73,10 +80,8 @@ def main() -> None:
     torch.set_flush_denormal(True)
     torch.manual_seed(0)
     np.random.seed(0)
-    clients = [
-        (torch.from_numpy(x).permute(0, 3, 1, 2), torch.from_numpy(y).long())
-        for x, y in workload.load_clients(given.data)
-    ]
+    tensors = [map(torch.from_numpy, client) for client in workload.load_clients(given.data)]
+    clients = [(x.permute(0, 3, 1, 2) if x.ndim == 4 else x.long(), y.long()) for x, y in tensors]
     data = FederatedDataset(
         lambda i: Dataset(clients[i]), get_user_sampler("minimize_reuse", list(range(len(clients))))
     )
@@ -93,7 +98,7 @@ def main() -> None:
         NNTrainHyperParams(
             local_num_epochs=1,
             local_learning_rate=workload.LEARNING_RATE,
-            local_batch_size=workload.BATCH,
+            local_batch_size=given.batch,
         ),
         NNEvalHyperParams(local_batch_size=None),
         callbacks=[TakeTurns()],

@@ -14,10 +14,8 @@ def main() -> None:
     import tensorflow as tf
     import tensorflow_federated as tff
 
-    from tff_adaptive.models import architectures
-
     def batches(array: np.ndarray) -> np.ndarray:
-        return array.reshape(-1, workload.BATCH, *array.shape[1:])
+        return array.reshape(-1, given.batch, *array.shape[1:])
 
     datasets = [
         tf.data.Dataset.from_tensor_slices((batches(x), batches(y)))
@@ -26,7 +24,7 @@ def main() -> None:
 
     def model_fn() -> tff.learning.models.VariableModel:
         return tff.learning.models.from_keras_model(
-            getattr(architectures, given.model)(workload.SHAPE, workload.CLASSES),
+            workload.keras_model(given.model),
             tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
             datasets[0].element_spec,
         )

@@ -1,8 +1,9 @@
-"""What every contender trains, and how it takes turns. Needs only NumPy."""
+"""What every contender trains, and how it takes turns."""
 
 import argparse
 import os
 import sys
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,8 @@ CLASSES = 62
 SHAPE = (28, 28, 1)
 EXAMPLES = 200
 BATCH = 20
+# Text: windows of a client, their length, and the batch size of Reddi et al. 2021.
+TOKENS, WINDOWS, LENGTH, TEXT_BATCH = 90, 16, 80, 4
 LEARNING_RATE = 1e-3
 CLIP_NORM = 0.1
 NOISE_MULTIPLIER = 1.0
@@ -26,16 +29,30 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("data")
     parser.add_argument("spread", choices=("clients", "kernels"))
     parser.add_argument("--compile", action="store_true", help="use the C compiler")
-    return parser.parse_args()
+    given = parser.parse_args()
+    given.batch = TEXT_BATCH if given.model == "lstm" else BATCH
+    return given
 
 
 def load_clients(path: str) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Returns each client's float32 images and int32 labels."""
+    """Returns each client's float32 images or tokens, and int32 labels."""
     with np.load(path) as file:
         train = ~file["is_test"]
-        x = (file["images"][train] / np.float32(255)).reshape(-1, EXAMPLES, *SHAPE)
-        y = file["labels"][train].astype(np.int32).reshape(-1, EXAMPLES)
-    return list(zip(x, y, strict=True))
+        if "tokens" in file:
+            x = file["tokens"][train].astype(np.float32).reshape(-1, WINDOWS, LENGTH)
+        else:
+            x = (file["images"][train] / np.float32(255)).reshape(-1, EXAMPLES, *SHAPE)
+        y = file["labels"][train].astype(np.int32)
+    return list(zip(x, y.reshape(*x.shape[:2], *y.shape[1:]), strict=True))
+
+
+def keras_model(name: str) -> Any:
+    """Returns this project's model of that name. Only this function needs TensorFlow."""
+    from tff_adaptive.models import architectures, text
+
+    if name == "lstm":
+        return text.lstm((LENGTH,), TOKENS, text.Vocabulary(("",) * TOKENS), per_token=True)
+    return getattr(architectures, name)(SHAPE, CLASSES)
 
 
 def end_round() -> None:
