@@ -106,6 +106,18 @@ def with_stored_statistics(model: tf.keras.Model) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def with_calls(
+    model: tf.keras.Model, call_for: Callable[[tf.keras.layers.Layer], Callable[..., Any] | None]
+) -> Iterator[None]:
+    """Within the block, each layer for which `call_for` gives a function has it as its `call`."""
+    with contextlib.ExitStack() as stack:
+        for layer in all_layers(model):
+            if call := call_for(layer):
+                stack.enter_context(_with_attributes(layer, call=call))
+        yield
+
+
+@contextlib.contextmanager
 def _with_attributes(target: object, **attributes: Any) -> Iterator[None]:
     before = {name: vars(target)[name] for name in attributes if name in vars(target)}
     vars(target).update(attributes)

@@ -253,7 +253,8 @@ def test_a_message_that_is_a_usual_name_is_not_taken_for_the_header(tmp_path, he
     rows = ["ann,are you coming", "bob,y", "ann,sure", "cy,y", "bob,see you", "cy,bye"]
     path = tmp_path / "chat.csv"
     path.write_text("\n".join([header, *rows]))
-    flags = {"client_column": header.split(",")[0], "task": "next_token", "test_fraction": 0}
+    flags = {"client_column": header.split(",")[0], "task": "next_token"}
     population = load_population(DataSettings(data=path, **flags))
-    assert population.train.ids.tolist() == ["ann", "bob", "cy"]
+    ids = {name for split in population.splits.values() for name in split.ids.tolist()}
+    assert ids == {"ann", "bob", "cy"}
     assert sum(len(split.y) for split in population.splits.values()) == len(rows)

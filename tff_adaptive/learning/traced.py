@@ -18,7 +18,7 @@ import tensorflow_federated as tff
 
 from tff_adaptive import graph_hash, keras_internals, tf_internals
 from tff_adaptive.errors import UserError
-from tff_adaptive.learning import frozen_features
+from tff_adaptive.learning import frozen_features, lstm
 from tff_adaptive.learning.constraints import apply_constraints
 from tff_adaptive.tasks.wiring import WiredModel
 
@@ -57,7 +57,7 @@ class Trace:
             )
 
     def _run(self, x: Any, y: Any, key: Any) -> tuple[tf.Tensor, tf.Tensor]:
-        with _keyed(self.model, key):
+        with _keyed(self.model, key), keras_internals.with_calls(self.model, lstm.faster_call):
             outputs = self.trained(x, training=True)
         return tf.add_n([self._loss(y, outputs), *self.model.losses]), tf.stop_gradient(outputs)
 

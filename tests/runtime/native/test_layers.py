@@ -1,8 +1,13 @@
 """Products, convolutions and pooling, against NumPy in float64 and TensorFlow's own kernels."""
 
+import ctypes
+from pathlib import Path
+
 import numpy as np
 import pytest
 import tensorflow as tf
+
+from tff_adaptive.runtime.native import libraries
 
 
 def normal(*shape, seed=0):
@@ -47,6 +52,29 @@ def test_a_product_of_any_size_is_numpys(pair_of, turn_a, turn_b, usual):
             a[rng.random(a.shape) < 0.8] = usual
         given = [np.ascontiguousarray(x.T if turn else x) for x, turn in ((a, turn_a), (b, turn_b))]
         assert_close(run_after_nans(pair, given), [a.astype(float) @ b])
+
+
+@pytest.mark.skipif("avx512f" not in Path("/proc/cpuinfo").read_text(), reason="needs AVX-512")
+def test_avx_512_gives_the_bits_of_avx2(tmp_path):
+    class Matrix(ctypes.Structure):
+        _fields_ = (("data", ctypes.c_void_p), ("down", ctypes.c_int64), ("across", ctypes.c_int64))
+
+    libraries.build([libraries.source_of(name) for name in ("op", "sparse")])
+    products = []
+    for wide in (0, 1):
+        source = f"#define HAS_AVX_512 {wide}\n{libraries.source_of('products')}"
+        path = tmp_path / f"{wide}.so"
+        path.write_bytes(libraries._compile(libraries._compiler(), source))
+        multiply = ctypes.CDLL(str(path)).tff_adaptive_multiply
+        multiply.argtypes = [*[ctypes.c_int64] * 3, Matrix, *[ctypes.c_void_p] * 2, ctypes.c_bool]
+        products.append(multiply)
+    sizes = [1, 5, 16, 17, 20, 49, 62, 65, 79, 80, 200, 256, 300]
+    for m, n, k in np.random.default_rng(0).choice(sizes, (100, 3)).tolist():
+        a, b, sums = normal(m, k), normal(k, n, seed=1), [normal(m, n, seed=2) for _ in products]
+        for multiply, c in zip(products, sums, strict=True):
+            multiply(m, n, k, Matrix(a.ctypes.data, k, 1), b.ctypes.data, c.ctypes.data, True)
+        np.testing.assert_array_equal(*sums)
+        assert_close(sums[:1], [normal(m, n, seed=2) + a.astype(float) @ b])
 
 
 def test_a_feature_that_is_0_among_ones_gets_no_gradient_at_all(pair_of):

@@ -8,6 +8,8 @@
 enum {
   TALLEST = 6,        // Rows in a tile of registers.
   WIDEST = 3,         // Vectors across it.
+  WIDEST_512 = 4,     // The same for AVX-512, which has twice the registers.
+  LANES_512 = 16,
   BLOCK_ROWS = 96,    // Of `a`, kept in the second cache while `b` goes by.
   DEEPEST = 256,      // Rows of a panel of `b`, kept in the first cache.
   FEW_ROWS = 48,      // With no more in `a`, `b` is read where it lies...
@@ -26,31 +28,10 @@ typedef struct {
 } Tile;
 
 INLINE void tile_of_size(int rows, int vectors, const Tile *t) {
-  Vector sums[TALLEST][WIDEST];
-  const float *a = t->a.data, *b = t->b;
-  float *c = t->c;
-  Size down = t->a.down, across = t->a.across, b_stride = t->b_stride, c_stride = t->c_stride;
-  Size places[WIDEST] = {0, LANES, 2 * LANES};
-  places[vectors - 1] = t->last;
-  UNROLLED for (int i = 0; i < rows; i++) {
-    UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = all(0);
-  }
-  for (Size left = t->depth; left; left--, a += across, b += b_stride) {
-    Vector row[WIDEST];
-    UNROLLED for (int j = 0; j < vectors; j++) row[j] = *at(b + places[j]);
-    UNROLLED for (int i = 0; i < rows; i++) {
-      Vector factor = all(a[i * down]);
-      UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = fused(factor, row[j], sums[i][j]);
-    }
-  }
-  if (t->add) {
-    UNROLLED for (int i = 0; i < rows; i++) {
-      UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] += *at(c + i * c_stride + places[j]);
-    }
-  }
-  UNROLLED for (int i = 0; i < rows; i++) {
-    UNROLLED for (int j = 0; j < vectors; j++) *at(c + i * c_stride + places[j]) = sums[i][j];
-  }
+#define LOAD(address) (*at(address))
+#define ALL all
+#define FUSED fused
+#include "tile.h"
 }
 
 // A copy of the loop for each size, so that its sums stay in registers.
@@ -61,6 +42,28 @@ static void tile(int rows, int vectors, const Tile *t) {
     NARROW(1) NARROW(2) NARROW(3) NARROW(4) NARROW(5) NARROW(6)
     SIZE(1, 3) SIZE(2, 3) SIZE(3, 3) SIZE(4, 3)
   }
+}
+
+// AVX-512 adds each sum's terms in the same order as AVX2, so it gives the same bits.
+#ifndef HAS_AVX_512
+#define HAS_AVX_512 __builtin_cpu_supports("avx512f")
+#endif
+#define AVX_512 __attribute__((target("avx512f")))
+typedef float Vector512 __attribute__((vector_size(4 * LANES_512)));
+typedef float Stored512 __attribute__((vector_size(4 * LANES_512), aligned(4), may_alias));
+
+AVX_512 INLINE void tile_512_of_size(int rows, int vectors, const Tile *t) {
+  enum { ALL_LANES = 0xffff, USUAL_ROUNDING = 4 };
+#define LOAD(address) (*(Stored512 *)(address))
+#define ALL(x) ((x) - (Vector512){0})
+#define FUSED(a, b, c) __builtin_ia32_vfmaddps512_mask(a, b, c, ALL_LANES, USUAL_ROUNDING)
+#include "tile.h"
+}
+
+AVX_512 static void tile_512(int rows, int vectors, const Tile *t) {
+#define SIZE_512(r, v) case r * 4 + v: tile_512_of_size(r, v, t); return;
+#define ROW(r) SIZE_512(r, 1) SIZE_512(r, 2) SIZE_512(r, 3) SIZE_512(r, 4)
+  switch (rows * 4 + vectors) { ROW(1) ROW(2) ROW(3) ROW(4) ROW(5) ROW(6) }
 }
 
 // A tile of a `c` whose rows are shorter than a vector.
@@ -83,23 +86,28 @@ typedef struct {
 
 static void block(Size m, Size n, Size k, Matrix a, const float *b, float *c, bool add, bool pack,
                   Ahead ahead) {
-  _Alignas(64) float panel[DEEPEST * WIDEST * LANES];
-  Size fetched = 0, share = ahead.floats ? ahead.floats / (parts(m, TALLEST) * parts(n, LINE)) : 0;
+  _Alignas(64) float panel[DEEPEST * WIDEST_512 * LANES_512];
+  bool wide = n >= LANES_512 && HAS_AVX_512;
+  Size lanes = wide ? LANES_512 : LANES, widest = wide ? WIDEST_512 : WIDEST;
+  Size usual = (wide ? WIDEST_512 : 2) * lanes, fetched = 0;
+  Size share = ahead.floats ? ahead.floats / (parts(m, TALLEST) * parts(n, usual)) : 0;
   for (Size column = 0, width; column < n; column += width) {
-    width = n - column <= WIDEST * LANES ? n - column : 2 * LANES;
-    int vectors = parts(width, LANES);
-    Tile t = {k, a, b + column, n, c + column, n, most(0, width - LANES), add};
+    // The last tile of a row keeps at least one whole vector.
+    width = n - column <= widest * lanes ? n - column : usual;
+    if (n - column > width && n - column < width + lanes) width -= lanes;
+    int vectors = parts(width, lanes);
+    Tile t = {k, a, b + column, n, c + column, n, most(0, width - lanes), add};
     if (pack || n < LANES) {
       for (Size i = 0; i < k; i++) {
         for (Size j = 0; j < width; j += LANES) {
-          Size place = least(j, t.last);
-          *at(panel + i * vectors * LANES + place) = load(t.b + i * n + place, width);
+          Size place = least(j, most(0, width - LANES));
+          *at(panel + i * vectors * lanes + place) = load(t.b + i * n + place, width);
         }
       }
-      t.b = panel, t.b_stride = vectors * LANES;
+      t.b = panel, t.b_stride = vectors * lanes;
     }
     // Tiles of nearly equal height, since a short one cannot keep the multipliers busy.
-    int tiles = vectors == WIDEST ? parts(m, 4) : parts(m, TALLEST);
+    int tiles = !wide && vectors == WIDEST ? parts(m, 4) : parts(m, TALLEST);
     int height = (int)m / tiles, taller = (int)m % tiles;
     for (int i = 0; i < tiles; i++) {
       for (Size end = least(fetched + share, ahead.floats); fetched < end; fetched += LINE) {
@@ -109,7 +117,7 @@ static void block(Size m, Size n, Size k, Matrix a, const float *b, float *c, bo
       if (n < LANES) {
         narrow_tile(rows, t);
       } else {
-        tile(rows, vectors, &t);
+        (wide ? tile_512 : tile)(rows, vectors, &t);
       }
       t.a.data += rows * a.down, t.c += rows * n;
     }
