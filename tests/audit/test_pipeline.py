@@ -28,6 +28,7 @@ from tff_adaptive.runs import setup, trainer
 from tff_adaptive.runs.api import train
 from tff_adaptive.runs.config import Config
 from tff_adaptive.runs.console import Console
+from tff_adaptive.user_code import name_of
 
 RUN = {"rounds": 16, "clients_per_round": 40, "algorithm": "fedavg", "seed": 1, "workers": 1}
 
@@ -174,7 +175,7 @@ def test_without_canaries_the_audit_sees_the_model_that_training_exports(
 ):
     flags = {**RUN, "rounds": 3, "epsilon": 4}
     trained = train(data=population, model=linear, output_dir=tmp_path, verbose=False, **flags)
-    config = Config.from_flags(flags)
+    config = Config.from_flags(flags | {"model": name_of(linear)})
     same_keys = setup.set_up(config, population, setup.Code(linear), None).record
     code = setup.Code(linear, instrument=functools.partial(instrumented, config, population))
     ready = setup.set_up(config, population, code, same_keys)

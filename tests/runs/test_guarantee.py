@@ -12,7 +12,7 @@ from tff_adaptive.models.origin import read_origin
 from tff_adaptive.runs import outputs, setup
 from tff_adaptive.runs.config import Config
 from tff_adaptive.runs.trainer import Trainer
-from tff_adaptive.user_code import FROM_PYTHON
+from tff_adaptive.user_code import FROM_PYTHON, name_of
 
 layers = tf.keras.layers
 X = np.random.default_rng(0).normal(size=(1200, 4)).astype(np.float32)
@@ -30,7 +30,7 @@ def people(x=X, names=NAMES, **settings):
 
 
 def prepared(population, model=linear, record=None, **flags):
-    config = Config.from_flags(RUN | {"data": FROM_PYTHON} | flags)
+    config = Config.from_flags(RUN | {"data": FROM_PYTHON, "model": name_of(model)} | flags)
     return setup.set_up(config, population, setup.Code(model), record)
 
 

@@ -13,7 +13,7 @@ import tff_adaptive
 from tff_adaptive import Algorithm, train
 from tff_adaptive.audit.api import audit
 from tff_adaptive.runs import setup
-from tff_adaptive.runs.api import population_of
+from tff_adaptive.runs.api import population_of, without_objects
 from tff_adaptive.runs.config import Config
 from tff_adaptive.runs.trainer import Trainer
 
@@ -119,7 +119,8 @@ def test_train_and_a_loop_over_the_public_process_give_the_same_weights(quick, t
     expected = result.model.get_weights()
 
     # The run's cohorts and keys, as its trainer would hand them to the round.
-    config, calls = Config.from_flags(flags | {"algorithm": "<given from Python>"}), []
+    given, _, _ = without_objects(flags | {"model": linear, "algorithm": algorithm})
+    config, calls = Config.from_flags(given), []
     ready = setup.set_up(config, population_of(config.data), setup.Code(linear, algorithm), None)
     trainer = Trainer(ready)
 

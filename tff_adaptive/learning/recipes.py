@@ -80,7 +80,9 @@ def client_optimizer(settings: ClientSettings) -> ClientOptimizer:
     rate = settings.client_learning_rate
     assert rate is not None
     return {
-        "adabound": lambda: AdaBound(rate, settings.final_learning_rate, gamma=settings.gamma),
+        "adabound": lambda: AdaBound(
+            rate, settings.final_learning_rate, settings.client_momentum, gamma=settings.gamma
+        ),
         "adam": lambda: client_adam(rate),
         "sgd": lambda: tf.keras.optimizers.legacy.SGD(rate),
     }[settings.optimizer]

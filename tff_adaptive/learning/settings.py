@@ -78,6 +78,15 @@ class ClientSettings(Settings):
         f"By default {_CLIENT_RATES['adabound']}, or {_CLIENT_RATES['sgd']} for SGD.",
         **_RATE,
     )
+    client_momentum: float = setting(
+        0.9,
+        "AdaBound's beta_1. Clients start it anew in each round, so it gives a client's first "
+        "batches more weight than its last. 0 weighs them alike.",
+        at_least=0,
+        below=1,
+        needs=[_ADABOUND],
+        since=2,
+    )
     final_learning_rate: float = setting(
         0.2, "The SGD rate on which AdaBound's bounds converge.", **_RATE, needs=[_ADABOUND]
     )

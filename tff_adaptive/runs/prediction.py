@@ -23,6 +23,7 @@ from tff_adaptive.runs.config import FLAGS
 from tff_adaptive.tables import numerals
 from tff_adaptive.tables.names import listed
 from tff_adaptive.text_tables import as_spreadsheet_text
+from tff_adaptive.wording import counted
 
 _BATCH = 256
 
@@ -145,11 +146,11 @@ def _count_the_unknown(encoding: Encoding, read: unlabelled.Unlabelled) -> None:
         unknown = [n for n, name in enumerate(names) if name not in (column.categories or ())]
         if count := np.isin(read.x[:, i], unknown).sum():
             warn(
-                f"{count:,} values of {column.name!r} are categories that the model does not know, "
-                f"such as {listed([names[n] for n in unknown], 3)}. They count as none of its own."
+                f"In {counted(count, 'row')}, {column.name!r} is a category that the model does "
+                f"not know, such as {listed([names[n] for n in unknown], 3)}. It matches none."
             )
     if not encoding.marks_gaps and read.x.ndim == 2 and (count := np.isnan(read.x).sum()):
-        warn(f"The data has {count:,} gaps, which the model gets as 0.")
+        warn(f"The data has {counted(count, 'gap')}, which the model gets as 0.")
 
 
 def write_csv(columns: Mapping[str, np.ndarray], path: Path) -> None:

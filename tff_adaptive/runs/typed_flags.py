@@ -15,6 +15,7 @@ _REPLACED = {
     "client_optimizer": (
         "client_optimizer",
         "client_learning_rate",
+        "client_momentum",
         "final_learning_rate",
         "gamma",
     ),
