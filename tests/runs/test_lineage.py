@@ -7,7 +7,7 @@ import pytest
 
 from tff_adaptive.datasets.load import load_population
 from tff_adaptive.datasets.settings import DataSettings
-from tff_adaptive.privacy.plan import REGROUPED
+from tff_adaptive.privacy.lineage import REGROUPED
 from tff_adaptive.runs.lineage import Division, Lineage
 
 SIMULATED = {"num_clients": 20, "ignore_columns": ("ward", "doctor")}

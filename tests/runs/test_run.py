@@ -44,7 +44,13 @@ def test_tensorboard_keeps_exact_figures_apart_from_private_ones(finished):
     board = EventAccumulator(str(finished.output_dir / "tensorboard")).Reload()
     tags = board.Tags()["scalars"]
     private = {tag.split("/")[1] for tag in tags if "unprotected" not in tag}
-    assert private == {"epsilon", "clip_norm", "noised_clipped_fraction", "noise_stddev"}
+    assert private == {
+        "epsilon",
+        "clip_norm",
+        "noised_clipped_fraction",
+        "noise_stddev",
+        "noised_mean_norm",
+    }
     names = {tag.split("/")[1] for tag in tags}
     assert {"train_loss", "test_accuracy", "update_norm", "share_at_upper_bound"} <= names
     assert b"final_learning_rate" in b"".join(board.PluginTagToContent("hparams").values())

@@ -17,7 +17,8 @@ IDLE = """
     eval_examples=7 sheet=a
     decimal_mark=comma dirichlet_alpha=9 shards_per_client=3 test_fraction=0.4 split_seed=5
     validation_by=client vocabulary=characters sequence_length=9 algorithm_args=mu=1
-    client_optimizer=adam final_learning_rate=9 client_momentum=0.5 gamma=9 bound_clock=local steps_per_round=9
+    client_optimizer=adam final_learning_rate=9 gamma=9 bound_clock=local steps_per_round=9
+    client_momentum=0.5 target_offset=3 target_scale=2 preprocessing_share=0.4
     averaging_power=1 frozen_weights=once delta=0.01 accountant=rdp tight_accounting=false
     clip_norm=1e-9 clip_quantile=0.1 clip_learning_rate=0.9 mechanism=gaussian bands=2
     min_separation=2 max_participations=1 noise_at=server max_dropout_fraction=0.3
@@ -29,7 +30,7 @@ IDLE = """
 SOMETIMES_IDLE = """
     workers native_kernels client_column label_column ignore_columns text_column image_shape test_by
     feature_offset feature_scale deployment_population deployment_cohort pixel_range polarity
-    orientation
+    orientation categorical_columns feature_scaling gap_markers categories
 """
 # These take effect in every run that accepts them.
 NEVER_IDLE = """

@@ -93,11 +93,11 @@ def test_a_node_lost_in_mid_round_leaves_the_local_weights(
     first = add_node("127.0.0.2")
     pack, sent = data.Store.pack, itertools.count(1)
 
-    def pack_and_cut_the_power(store, clients):
+    def pack_and_cut_the_power(store, *arguments):
         if next(sent) == 15 + 8:  # A round has 15 blocks.
             first.kill()
             add_node("127.0.0.3")
-        return pack(store, clients)
+        return pack(store, *arguments)
 
     monkeypatch.setattr(data.Store, "pack", pack_and_cut_the_power)
     monkeypatch.setattr(connection, "_JOIN_SECONDS", 120)  # The machine may be busy.
