@@ -14,7 +14,8 @@ import tensorflow as tf
 # These name a thing or describe the machine. Every other attribute counts.
 _LABELS = ("shared_name", "debug_name", "container", "message", "metadata", "token", "config_proto")
 _STATEFUL_DRAWS = ("Random", "TruncatedNormal", "ParameterizedTruncated", "Multinomial", "Rng")
-_FROM_OUTSIDE = ("PyFunc", "EagerPyFunc", "Timestamp", "ReadFile", "Stateful")
+_PYTHON_CALLS = ("PyFunc", "EagerPyFunc")
+_FROM_OUTSIDE = (*_PYTHON_CALLS, "Timestamp", "ReadFile", "Stateful")
 
 
 def graph_sha256(graph: tf.compat.v1.GraphDef, results: Sequence[str] = ()) -> str:
@@ -45,6 +46,11 @@ def is_repeatable(graph: tf.compat.v1.GraphDef) -> bool:
     """Whether a graph's results follow from its inputs: no unseeded draw and no call to Python."""
     ops = {node.op for node in nodes_of(graph)} - {"StatefulPartitionedCall"}
     return not any(op.startswith(_STATEFUL_DRAWS + _FROM_OUTSIDE) for op in ops)
+
+
+def calls_python(graph: tf.compat.v1.GraphDef) -> bool:
+    """Whether a graph calls a Python function, which could keep state between its calls."""
+    return any(node.op.startswith(_PYTHON_CALLS) for node in nodes_of(graph))
 
 
 def has_seeded_stream(graph: tf.compat.v1.GraphDef) -> bool:

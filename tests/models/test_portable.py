@@ -63,7 +63,7 @@ def for_text(name, per_token):
 
 
 MODELS = {name: built_in(name) for name in ("mlp", "cnn", "small_cnn", "fixed_cnn")}
-MODELS["centred_mlp"] = built_in("centred_mlp")
+MODELS |= {name: built_in(name) for name in ("centred_mlp", "normalized_cnn")}
 MODELS["colour_cnn"] = built_in("colour_cnn", (70, 100, 3))
 MODELS["fixed_cnn_enlarging"] = built_in("fixed_cnn", (12, 12, 3))
 MODELS["fixed_cnn_shrinking"] = built_in("fixed_cnn", (32, 32, 1))

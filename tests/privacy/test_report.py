@@ -89,8 +89,9 @@ def test_a_warm_start_is_composed_or_disclaimed():
     earlier = [plan.describe(100)]
     text = report(plan, initial_model="old", earlier_plans=earlier)
     assert f"epsilon {plan.epsilon_with(earlier, 100)[0]}**" in text
-    text = report(plan, earlier_plans=[plan_with(noise_multiplier=0).describe(1)])
-    assert "has no guarantee" in text and "`privacy.md` | yes" not in text
+    for rounds in (1, 0):  # Before round 1, it has already learned a table's scales exactly.
+        text = report(plan, earlier_plans=[plan_with(noise_multiplier=0).describe(rounds)])
+        assert "has no guarantee" in text and "`privacy.md` | yes" not in text
 
 
 def test_users_text_stays_text():

@@ -1,5 +1,7 @@
 """Names that a private run would publish although they are one person's."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -43,3 +45,15 @@ def test_a_class_and_a_column_of_one_client_get_a_warning(caplog, task):
 def test_two_noise_scales_share_no_draws():
     small, large = (Release(stddev, b"1").noised(np.zeros(2000)) for stddev in (1.0, 2.0))
     assert abs(np.corrcoef(small, large)[0, 1]) < 0.1
+
+
+def test_clients_without_examples_hold_no_name(caplog):
+    ids = np.arange(60) // 20
+    x = {"age": np.arange(60.0) % 7, "rare test": np.where(ids == 0, 1.0, np.nan)}
+    population = Population.from_arrays(x, ids % 2, ids)
+    train = population.train
+    offsets = np.r_[0, train.offsets, train.offsets[-1]]
+    padded = dataclasses.replace(train, ids=np.array([*"abcde"]), offsets=offsets)
+    caplog.clear()
+    exposure.warn_of_lone_names(dataclasses.replace(population, train=padded))
+    assert "rare test" in caplog.text

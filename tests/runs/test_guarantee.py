@@ -219,3 +219,23 @@ def test_a_replay_from_other_starting_weights_is_refused(tmp_path):
     exported(prepared(people(), starting_at(0)), tmp_path / "run")
     with pytest.raises(ValueError, match="starts from other weights"):
         train(data=people(), model=starting_at(1), resume=True, output_dir=tmp_path / "run")
+
+
+def test_a_warm_start_inherits_the_condition_that_a_seed_stays_secret(tmp_path):
+    for seed in (1, None):
+        first = exported(prepared(people(), seed=seed), tmp_path / f"first {seed}")
+        later = prepared(people(), seed=None, initial_model=first)
+        report = (exported(later, tmp_path / f"later {seed}") / "privacy.md").read_text()
+        assert "the epsilon to quote" in report
+        assert ("An earlier run was given a seed" in report) == (seed is not None)
+
+
+def test_a_call_to_python_is_a_stated_condition():
+    def build(shape, classes):
+        doubled = layers.Lambda(
+            lambda x: tf.ensure_shape(tf.numpy_function(lambda v: 2 * v, [x], x.dtype), x.shape)
+        )
+        return tf.keras.Sequential([layers.Input(shape), doubled, layers.Dense(classes)])
+
+    for model in (build, linear):
+        assert ("keeps nothing" in str(prepared(people(), model).notes)) == (model is build)

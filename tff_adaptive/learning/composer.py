@@ -44,7 +44,8 @@ def build_learning_process(
     Args:
       model_fn: A function that returns a new `VariableModel`, or a `FunctionalModel`.
       algorithm: An optimizer that it leaves out is the one that the flags default to.
-      plan: Makes the process private, provided that the plan samples every round's clients.
+      plan: Makes the process private, provided that the plan samples every round's clients, and
+        that the model carries nothing from one client to the next (see docs/privacy.md).
         Without a plan or an aggregator, the server takes the unweighted mean of the updates.
       steps_per_round: How far the bound clock advances each round, if clients use AdaBound.
       download_bits: Clients train from weights that are rounded to so many bits. 0 is no rounding.

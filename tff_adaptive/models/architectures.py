@@ -58,6 +58,25 @@ def colour_cnn(input_shape: Shape, num_classes: int) -> tf.keras.Model:
     return model
 
 
+def normalized_cnn(input_shape: Shape, num_classes: int) -> tf.keras.Model:
+    """A CNN for private training on handwriting, in which every layer is learned.
+
+    Each convolution's output is normalized, so noise that lengthens the filters leaves the
+    activations in scale.
+    """
+    _require_images("normalized_cnn", input_shape, 12)
+    stack = [layers.Input(input_shape), _centring(input_shape)]
+    for filters, size, stride, window in ((32, 5, 2, 2), (64, 3, 1, 3)):
+        stack += [
+            layers.Conv2D(filters, size, stride, "same", use_bias=False),
+            layers.MaxPool2D(window, 2),
+            layers.LayerNormalization(axis=[1, 2, 3], center=False, scale=False),
+            layers.ReLU(),
+        ]
+    stack += [layers.Flatten(), layers.Dense(num_classes, kernel_initializer="zeros")]
+    return tf.keras.Sequential(stack, name="normalized_cnn")
+
+
 def centres_pixels(model: tf.keras.Model) -> bool:
     """Whether a model begins as `centred_mlp` does."""
     return any(layer.name == _CENTRING for layer in model.layers)

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 REGROUPED = "regrouped"
 # In an earlier plan: how many of its first rounds had version 1's Gaussian noise.
 OLD_NOISE_ROUNDS = "old_noise_rounds"
+# Set in an earlier plan whose noise was derived from a seed that the user gave.
+SEEDED = "seeded"
 
 
 def composed_epsilon(
@@ -37,10 +39,11 @@ def composed_epsilon(
 def _released(stored: Mapping[str, Any]) -> bool:
     """Whether a run released anything. Preprocessing comes before the first round."""
     parts = "preprocessing_noise_multiplier", "preprocessing_delta"
-    return bool(stored["rounds"] or any(map(stored.get, parts)))
+    # A run without noise charges nothing for what its preprocessing learned exactly.
+    return bool(stored["rounds"] or any(map(stored.get, parts)) or not stored["noise_multiplier"])
 
 
 def _restored(like: "PrivacyPlan", stored: Mapping[str, Any]) -> "PrivacyPlan":
-    fields = {name: value for name, value in stored.items() if name != OLD_NOISE_ROUNDS}
+    fields = {name: stored[name] for name in stored.keys() - {OLD_NOISE_ROUNDS, SEEDED}}
     fields["rounds"] = max(stored["rounds"], 1)
     return type(like)(**fields)

@@ -39,7 +39,7 @@ def warn_of_lone_names(population: Population) -> None:
     train = population.train
     if len(train) < 2:
         return
-    starts = train.offsets[:-1]
+    starts = train.offsets[:-1][train.sizes > 0]
     if population.task == "classification":
         owners, count = np.repeat(np.arange(len(train)), train.sizes), population.num_classes
         first, last = np.full(count, len(train)), np.full(count, -1)

@@ -14,7 +14,7 @@ from tff_adaptive.files import write_text
 from tff_adaptive.learning.settings import short_name
 from tff_adaptive.models import fingerprint, storage
 from tff_adaptive.participation.fairness import fairness_markdown, fairness_table
-from tff_adaptive.privacy.lineage import OLD_NOISE_ROUNDS
+from tff_adaptive.privacy.lineage import OLD_NOISE_ROUNDS, SEEDED
 from tff_adaptive.privacy.report import privacy_report
 from tff_adaptive.privacy.summary import as_charged
 from tff_adaptive.runs import folder, logs
@@ -61,6 +61,8 @@ def write_model(path: Path, setup: Setup, rounds: int, old_noise_rounds: int = 0
     )
     write_text(path / folder.PRIVACY, report)
     own_plan = plan.describe(rounds) | {OLD_NOISE_ROUNDS: old_noise_rounds}
+    if record.seeded:
+        own_plan[SEEDED] = True
     origin = {
         "format_version": folder.FORMAT_VERSION,
         "model": setup.start.spec,

@@ -276,4 +276,10 @@ def _notes(model: tf.keras.Model, own: Algorithm, graphs: list[Any], record: Rec
             "The model or the algorithm draws from tf.random or calls Python, so a seed or a "
             "resume does not repeat it exactly. Keras's own random layers do repeat."
         )
+    if record.noise_multiplier and any(map(graph_hash.calls_python, graphs)):
+        notes.append(
+            "The model, the loss or the algorithm calls a Python function. The guarantee holds "
+            "only if that function keeps nothing from one call to the next, since it could pass "
+            "one client's data into another's update."
+        )
     return notes

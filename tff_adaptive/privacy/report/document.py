@@ -140,8 +140,8 @@ def _conditions(plan: PrivacyPlan, seeded: bool, simulated_clients: bool) -> lis
     conditions = [
         "The population's size, the label set, the input shape, the names and kinds of a table's "
         "columns, and images' polarity and scale are treated as public. So is a file's layout: its "
-        "encoding, separator, header and decimal mark, and whether it has its own splits. Those "
-        "that no flag gave were read from the data without noise.",
+        "encoding, separator, header and decimal mark, whether it has its own splits, and whether "
+        "those share clients. Those that no flag gave were read from the data without noise.",
         *delta_warning(plan),
     ]
     if not plan.everyone_reports or plan.quorum is not None:

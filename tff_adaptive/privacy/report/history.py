@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tff_adaptive.privacy.lineage import OLD_NOISE_ROUNDS, REGROUPED
+from tff_adaptive.privacy.lineage import OLD_NOISE_ROUNDS, REGROUPED, SEEDED
 from tff_adaptive.privacy.plan import PrivacyPlan
 from tff_adaptive.privacy.report.text import escaped, format_epsilon
 from tff_adaptive.wording import counted
@@ -43,6 +43,11 @@ def warm_start(
         text += (
             " The runs define neighbours differently, so this total is for replacing one client's "
             "data. It takes no credit for sampling, and does not hide whether a client took part."
+        )
+    if any(SEEDED in each for each in earlier):
+        text += (
+            " An earlier run was given a seed, and the total holds only while that seed stays "
+            "secret and cannot be guessed."
         )
     if from_elsewhere:
         text += (
