@@ -48,6 +48,21 @@ PRESETS: dict[str, dict[str, Any]] = {
         "clip_norm": 0.3,
         "clip_quantile": 0.5,
     },
+    # No secret sampling, so its guarantee has other neighbours: see docs/correlated.md.
+    "emnist_min_separation": _FADABOUND
+    | {
+        "classes": "all",
+        "rounds": 79,
+        "devices": "simulated",
+        "clients_per_round": 720,
+        "quorum": 600,
+        "sampling": "min_separation",
+        "mechanism": "banded",
+        "final_learning_rate": 0.12,
+        "server_learning_rate": 1.0,
+        "clip_norm": 0.3,
+        "clip_quantile": 0.5,
+    },
     # Cohorts are random, so 57 expected megabytes keep the real total within 60.
     "emnist_low_traffic": _FADABOUND
     | {

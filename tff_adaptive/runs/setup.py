@@ -278,7 +278,7 @@ def _notes(model: tf.keras.Model, own: Algorithm, graphs: list[Any], record: Rec
         )
     if record.noise_multiplier and any(map(graph_hash.calls_python, graphs)):
         notes.append(
-            "The model, the loss or the algorithm calls a Python function. The guarantee holds "
+            "The model or its loss calls a Python function. The guarantee holds "
             "only if that function keeps nothing from one call to the next, since it could pass "
             "one client's data into another's update."
         )
