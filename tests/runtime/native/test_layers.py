@@ -214,3 +214,31 @@ def test_sizes_that_do_not_fit_are_an_error(pair_of):
     pair = pair_of(lambda x, w: tf.nn.conv2d(x, w, 1, "SAME"), [(2, 8, 8, 4), (3, 3, 4, 8)])
     with pytest.raises(tf.errors.InvalidArgumentError, match="shape that its graph"):
         pair.native([normal(2, 7, 8, 4), normal(3, 3, 4, 8)])
+
+
+@pytest.mark.skipif("avx512f" not in Path("/proc/cpuinfo").read_text(), reason="needs AVX-512")
+def test_avx_512_skips_the_background_with_the_bits_of_avx2(tmp_path):
+    product = """
+    void product(Size m, Size n, Size k, const float *a, const float *b, float *c) {
+      int32_t starts[m + 1], offsets[m * k + LANES_512];
+      float values[m * k + LANES_512];
+      Lists lists = {starts, offsets, values};
+      list_rows(lists, m, k, a, k, 1, n);
+      combine(lists, 0, m, b, n, (Rows){c, n}, (Rows){c, n});
+    }"""
+    libraries.build([libraries.source_of("op")])
+    for wide in (0, 1):
+        # Hidden, or both would call whichever copy the process loaded first.
+        head = f'#define HAS_AVX_512 {wide}\n#include "kernel.h"\n'
+        head += "#pragma GCC visibility push(hidden)\n"
+        source = f"{head}{libraries.source_of('sparse')}\n#pragma GCC visibility pop\n{product}"
+        (tmp_path / f"{wide}.so").write_bytes(libraries._compile(libraries._compiler(), source))
+    for m, n, k in [(5, 16, 32), (20, 96, 64), (3, 512, 48), (7, 200, 50)]:
+        a, b = np.maximum(normal(m, k) + 1, 1), normal(k, n, seed=1)
+        sums = np.zeros((2, m, n), np.float32)
+        for wide, c in enumerate(sums):
+            pointers = (ctypes.c_void_p(x.ctypes.data) for x in (a, b, c))
+            sizes = map(ctypes.c_int64, (m, n, k))
+            ctypes.CDLL(str(tmp_path / f"{wide}.so")).product(*sizes, *pointers)
+        np.testing.assert_array_equal(*sums)
+        assert_close(sums[:1], [(a.astype(float) - 1) @ b])

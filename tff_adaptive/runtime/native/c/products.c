@@ -9,7 +9,6 @@ enum {
   TALLEST = 6,        // Rows in a tile of registers.
   WIDEST = 3,         // Vectors across it.
   WIDEST_512 = 4,     // The same for AVX-512, which has twice the registers.
-  LANES_512 = 16,
   BLOCK_ROWS = 96,    // Of `a`, kept in the second cache while `b` goes by.
   DEEPEST = 256,      // Rows of a panel of `b`, kept in the first cache.
   FEW_ROWS = 48,      // With no more in `a`, `b` is read where it lies...
@@ -44,19 +43,10 @@ static void tile(int rows, int vectors, const Tile *t) {
   }
 }
 
-// AVX-512 adds each sum's terms in the same order as AVX2, so it gives the same bits.
-#ifndef HAS_AVX_512
-#define HAS_AVX_512 __builtin_cpu_supports("avx512f")
-#endif
-#define AVX_512 __attribute__((target("avx512f")))
-typedef float Vector512 __attribute__((vector_size(4 * LANES_512)));
-typedef float Stored512 __attribute__((vector_size(4 * LANES_512), aligned(4), may_alias));
-
 AVX_512 INLINE void tile_512_of_size(int rows, int vectors, const Tile *t) {
-  enum { ALL_LANES = 0xffff, USUAL_ROUNDING = 4 };
-#define LOAD(address) (*(Stored512 *)(address))
-#define ALL(x) ((x) - (Vector512){0})
-#define FUSED(a, b, c) __builtin_ia32_vfmaddps512_mask(a, b, c, ALL_LANES, USUAL_ROUNDING)
+#define LOAD(address) (*at_512(address))
+#define ALL all_512
+#define FUSED fused_512
 #include "tile.h"
 }
 

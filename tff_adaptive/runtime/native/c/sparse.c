@@ -17,14 +17,37 @@ __attribute__((constructor)) static void number_lanes(void) {
 }
 
 Lists new_lists(Call *call, Size lists, Size entries) {
-  entries += LANES;  // `list_rows` writes whole vectors.
+  entries += LANES_512;  // `list_rows` writes whole vectors.
   require(call, entries < INT32_MAX, "A matrix has too many entries to list.");
   float *memory = scratch(call, 2 * entries + lists + 2);
   return (Lists){(int32_t *)memory + 2 * entries, (int32_t *)memory + entries, memory};
 }
 
+AVX_512 static void list_rows_512(Lists to, Size rows, Size columns, const float *a, Size stride,
+                                  float usual, int32_t step) {
+  enum { UNEQUAL = 4, ALL_LANES = 0xffff, USUAL_ROUNDING = 4 };
+  typedef int32_t Numbers __attribute__((vector_size(4 * LANES_512)));
+  Numbers first = (Numbers){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * step;
+  Size count = 0;
+  for (Size i = 0; i < rows; i++, a += stride) {
+    to.starts[i] = count;
+    for (Size j = 0; j < columns; j += LANES_512) {
+      Vector512 x = *at_512(a + j) - usual, offsets = (Vector512)(first + (int32_t)j * step);
+      int set = __builtin_ia32_cmpps512_mask(x, all_512(0), UNEQUAL, ALL_LANES, USUAL_ROUNDING);
+      *at_512(to.values + count) = __builtin_ia32_compresssf512_mask(x, x, set);
+      *at_512((float *)to.offsets + count) = __builtin_ia32_compresssf512_mask(offsets, x, set);
+      count += __builtin_popcount(set);
+    }
+  }
+  to.starts[rows] = count;
+}
+
 void list_rows(Lists to, Size rows, Size columns, const float *a, Size stride, float usual,
                int32_t step) {
+  if (columns % LANES_512 == 0 && HAS_AVX_512) {
+    list_rows_512(to, rows, columns, a, stride, usual, step);
+    return;
+  }
   Size count = 0, whole = columns / LANES * LANES;
   for (Size i = 0; i < rows; i++, a += stride) {
     to.starts[i] = count;
@@ -57,29 +80,37 @@ void list_columns(Lists to, Lists from, Size rows, Size columns, const int32_t *
   }
 }
 
-INLINE void combine_vectors(int vectors, Lists lists, Size first, Size count, const float *b,
-                            Rows plus, Rows to) {
-  for (Size i = first; i < first + count; i++, plus.data += plus.stride, to.data += to.stride) {
-    Vector sums[WIDEST];
-    UNROLLED for (int j = 0; j < vectors; j++) sums[j] = all(0);
-    for (Size entry = lists.starts[i], end = lists.starts[i + 1]; entry < end; entry++) {
-      Vector factor = all(lists.values[entry]);
-      const float *row = b + lists.offsets[entry];
-      UNROLLED for (int j = 0; j < vectors; j++) sums[j] = fused(factor, at(row)[j], sums[j]);
-    }
-    UNROLLED for (int j = 0; j < vectors; j++) at(to.data)[j] = sums[j] + at(plus.data)[j];
+// Defines `name`, which combines the first `vectors` vectors of each row with sums in registers.
+#define COMBINE(target, name, Lanes, at, all, fused)                                              \
+  target INLINE void name##_of_size(int vectors, Lists lists, Size first, Size count,             \
+                                    const float *b, Rows plus, Rows to) {                         \
+    for (Size i = first; i < first + count; i++, plus.data += plus.stride, to.data += to.stride) { \
+      Lanes sums[WIDEST];                                                                         \
+      UNROLLED for (int j = 0; j < vectors; j++) sums[j] = all(0);                                \
+      for (Size entry = lists.starts[i], end = lists.starts[i + 1]; entry < end; entry++) {       \
+        Lanes factor = all(lists.values[entry]);                                                  \
+        const float *row = b + lists.offsets[entry];                                              \
+        UNROLLED for (int j = 0; j < vectors; j++) sums[j] = fused(factor, at(row)[j], sums[j]);  \
+      }                                                                                           \
+      UNROLLED for (int j = 0; j < vectors; j++) at(to.data)[j] = sums[j] + at(plus.data)[j];     \
+    }                                                                                             \
+  }                                                                                               \
+  target static void name(int vectors, Lists lists, Size first, Size count, const float *b,       \
+                          Rows plus, Rows to) {                                                   \
+    UNROLLED for (int size = 1; size <= WIDEST; size++) {                                         \
+      if (size == vectors) name##_of_size(size, lists, first, count, b, plus, to);                \
+    }                                                                                             \
   }
-}
+COMBINE(, combine_256, Vector, at, all, fused)
+COMBINE(AVX_512, combine_512, Vector512, at_512, all_512, fused_512)
 
 void combine(Lists lists, Size first, Size count, const float *b, Size width, Rows plus, Rows to) {
-  for (Size left = width / LANES, passes = parts(left, WIDEST); passes; passes--) {
+  bool wide = width % LANES_512 == 0 && HAS_AVX_512;
+  Size lanes = wide ? LANES_512 : LANES;
+  for (Size left = width / lanes, passes = parts(left, WIDEST); passes; passes--) {
     int vectors = parts(left, passes);
-#define WIDTH(v) case v: combine_vectors(v, lists, first, count, b, plus, to); break;
-    switch (vectors) {
-      WIDTH(1) WIDTH(2) WIDTH(3) WIDTH(4) WIDTH(5) WIDTH(6) WIDTH(7)
-      WIDTH(8) WIDTH(9) WIDTH(10) WIDTH(11) WIDTH(12) WIDTH(13)
-    }
-    left -= vectors, b += vectors * LANES, plus.data += vectors * LANES, to.data += vectors * LANES;
+    (wide ? combine_512 : combine_256)(vectors, lists, first, count, b, plus, to);
+    left -= vectors, b += vectors * lanes, plus.data += vectors * lanes, to.data += vectors * lanes;
   }
 }
 
