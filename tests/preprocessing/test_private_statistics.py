@@ -13,6 +13,7 @@ from tff_adaptive.preprocessing.encoding import Column, Encoding
 from tff_adaptive.preprocessing.release import Release
 from tff_adaptive.runs import preparation
 from tff_adaptive.runs.config import Config
+from tff_adaptive.runs.model_defaults import with_model_defaults
 
 CLIENTS, ROWS = 300, 6
 
@@ -185,5 +186,5 @@ def test_refusals(flags, message):
     ],
 )
 def test_the_table_models_defaults_yield_to_flags(flags, quantile, rate):
-    config = preparation.with_table_defaults(Config.from_flags(flags), flags, table())
+    config = with_model_defaults(Config.from_flags(flags), flags, table())
     assert (config.privacy.clip_quantile, config.client.client_learning_rate) == (quantile, rate)

@@ -11,10 +11,11 @@ from tff_adaptive.audit.settings import AuditSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.files import write_text
 from tff_adaptive.keys import derive_key, generator
-from tff_adaptive.runs import folder, preparation, typed_flags
+from tff_adaptive.runs import folder, typed_flags
 from tff_adaptive.runs.api import population_of, remove_if_empty, without_objects
 from tff_adaptive.runs.config import Config
 from tff_adaptive.runs.console import Console
+from tff_adaptive.runs.model_defaults import with_model_defaults
 
 RESULTS, WORDS, PLOT = "audit.json", "audit.md", "audit.png"
 # Comparing every round with every other takes the cube of their number.
@@ -47,7 +48,7 @@ def audit(
         path = _claimed_folder(config.run.output_dir, stack)
         if population is None:
             population = population_of(config.data)
-        config = preparation.with_table_defaults(config, given, population)
+        config = with_model_defaults(config, given, population)
         canaries = settings.canaries_among(len(population.train))
 
         # TensorFlow takes seconds to load, so every mistake that can be is caught above.

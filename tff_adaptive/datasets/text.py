@@ -35,7 +35,8 @@ def read_vocabulary(flag: str) -> Vocabulary:
     """Returns what `--vocabulary` names. A line of a file may have numbers after its word."""
     if flag == "characters":
         return CHARACTERS
-    source, words = f"--vocabulary={flag}", {}
+    source = f"--vocabulary={flag}"
+    words: dict[str, None] = {}
     try:
         lines = read_text(Path(flag).expanduser(), source).split("\n")
     except OSError as error:

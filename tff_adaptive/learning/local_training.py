@@ -25,7 +25,7 @@ class LocalTraining:
         self._weight_by_examples = weight_by_examples
         self._trainable = tf.nest.flatten(model.trainable_variables)
         # By position. A traced model leaves out those of its frozen feature extractor.
-        self._frozen = getattr(model, "frozen_in_use", None)
+        self._frozen: Any = getattr(model, "frozen_in_use", None)
         if self._frozen is None:
             self._frozen = dict(enumerate(tf.nest.flatten(model.non_trainable_variables)))
         self._variables = [*self._trainable, *self._frozen.values()]

@@ -18,7 +18,7 @@ from tff_adaptive.tasks.task import Task
 from tff_adaptive.tasks.wiring import WiredModel, wire
 from tff_adaptive.tokens import Vocabulary
 
-Builder = Callable[[tuple[int, ...], int], tf.keras.Model]
+Builder = Callable[..., tf.keras.Model]  # Of the input shape and the number of outputs.
 
 
 def find_builder(spec: str, task: Task, input_shape: tuple[int, ...]) -> Builder:

@@ -61,8 +61,8 @@ def check_causal(model: WiredModel, label: str) -> None:
     (length,), last = model.input_shape, len(model.task.names) - 1
     first, half = np.full((1, length), last, np.float32), length // 2
     second = np.where(np.arange(length) < half, first, first - 1)
-    before = [model(tf.constant(x)).numpy()[:, :half] for x in (first, second)]
-    if not np.allclose(*before, rtol=1e-5, atol=1e-7, equal_nan=True):
+    one, other = (model(tf.constant(x)).numpy()[:, :half] for x in (first, second))
+    if not np.allclose(one, other, rtol=1e-5, atol=1e-7, equal_nan=True):
         raise UserError(
             f"{label} looks at later tokens, so it can read off what it should predict. Use "
             'padding="causal" in convolutions, use_causal_mask=True in attention, and no '

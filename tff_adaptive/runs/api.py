@@ -15,6 +15,7 @@ from tff_adaptive.problems import warn
 from tff_adaptive.runs import folder, preparation, resuming, typed_flags
 from tff_adaptive.runs.config import Config
 from tff_adaptive.runs.console import Console
+from tff_adaptive.runs.model_defaults import with_model_defaults
 from tff_adaptive.runs.prediction import columns_of
 from tff_adaptive.user_code import FROM_PYTHON, name_of
 
@@ -91,7 +92,7 @@ def train_with(
         if population is None:
             population = _load_for_model(load, config)
         if record is None:
-            config = preparation.with_table_defaults(config, given, population)
+            config = with_model_defaults(config, given, population)
 
         # TensorFlow takes seconds to load, so every mistake that can be is caught above.
         from tff_adaptive.runs import messages, setup

@@ -17,13 +17,9 @@ from tff_adaptive.preprocessing.encoding import Encoding, has_gaps, is_table
 from tff_adaptive.preprocessing.release import Release
 from tff_adaptive.problems import warn
 from tff_adaptive.runs import exposure, folder
-from tff_adaptive.runs.config import DEFAULT_COHORT, Config, with_preset
+from tff_adaptive.runs.config import DEFAULT_COHORT, Config
 from tff_adaptive.tables.names import listed
 
-# At the median, the clip would fall on nearly all the clients that have a rare class.
-_TABLE_CLIP_QUANTILE = 0.8
-# Plain SGD diverges on that model above about this rate, where a client takes many steps.
-TABLE_SGD_RATE = 0.01
 _SHARE_OF_DELTA = 0.1
 # Without a budget, the share is one of what the noise would spend in this many rounds.
 _NOMINAL_ROUNDS, _LARGEST_EPSILON = 100, 100.0
@@ -98,21 +94,6 @@ def model_spec(config: Config, population: Population) -> str:
         return config.model.model
     as_it_stands = not (_scaling(config, population) or population.categories)
     return AUTO if as_it_stands and population.task == "classification" else FOR_TABLES
-
-
-def with_table_defaults(config: Config, given: Mapping[str, Any], population: Population) -> Config:
-    """Returns a new run's settings, with the defaults that suit the model for tables."""
-    spec = model_spec(config, population)
-    if spec == AUTO:
-        spec = (initial_origin(config) or {}).get("model", AUTO)
-    if spec != FOR_TABLES:
-        return config
-    given, privacy, client = with_preset(given), config.privacy, config.client
-    if "clip_quantile" not in given:
-        privacy = dataclasses.replace(privacy, clip_quantile=_TABLE_CLIP_QUANTILE)
-    if client.optimizer == "sgd" and given.get("client_learning_rate") is None:
-        client = dataclasses.replace(client, client_learning_rate=TABLE_SGD_RATE)
-    return dataclasses.replace(config, privacy=privacy, client=client)
 
 
 def prepare(

@@ -14,7 +14,7 @@ import tensorflow_federated as tff
 from tff_adaptive.runtime.errors import UnsupportedComputation
 from tff_adaptive.runtime.features import Features
 
-_Reader = Callable[[Any], list[np.ndarray]]
+_Reader = Callable[[Any], list[Any]]
 
 
 def leaf_types(spec: tff.Type) -> list[tff.Type]:

@@ -15,7 +15,7 @@ from tff_adaptive.datasets.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.runs import folder
 from tff_adaptive.runs.config import FLAGS, NAMING_FUNCTIONS, Config, for_hashing
-from tff_adaptive.runs.preparation import with_table_defaults
+from tff_adaptive.runs.model_defaults import with_model_defaults
 from tff_adaptive.settings import Role
 from tff_adaptive.sweep.grid import Arm, Configuration, Sweep
 
@@ -53,7 +53,7 @@ def with_names(sweep: Sweep, facts: Callable[[DataSettings], DataFacts]) -> Swee
     def named(arm: Arm, configuration: Configuration) -> Configuration:
         config = Config.from_flags(configuration.flags)
         data_sha256, has_validation, _, outline = facts(config.data)
-        config = with_table_defaults(config, configuration.flags, outline)
+        config = with_model_defaults(config, configuration.flags, outline)
         if sweep.searches(arm) and not has_validation:
             raise UserError(
                 f"--validation_fraction=0 leaves only test data on which to choose for {arm.name}. "

@@ -1,0 +1,58 @@
+"""The defaults that differ for the built-in models of tables and text."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from tff_adaptive.datasets.population import Population
+from tff_adaptive.models.settings import AUTO, FOR_TABLES
+from tff_adaptive.runs.config import Config, with_preset
+from tff_adaptive.runs.preparation import initial_origin, model_spec
+
+# At the median, the clip would fall on nearly all the clients that have a rare class.
+_TABLE_CLIP_QUANTILE = 0.8
+# Plain SGD diverges on the model for tables above about this rate, where a client takes many steps.
+_TABLE_SGD_RATE = 0.01
+# A row of an n-gram table is in few examples, so it needs large steps.
+_NGRAM_CLIENT = {"final_learning_rate": 1.0, "batch_size": 8, "max_client_examples": 48}
+_NGRAM_SGD_RATE, _NGRAM_SERVER_RATE = 0.5, 0.3
+# Most clients have little text, and a clip norm at their median would stall the training.
+_NGRAM_CLIPPING = {"clipping": "fixed", "clip_norm": 0.4}
+
+
+def with_model_defaults(config: Config, given: Mapping[str, Any], population: Population) -> Config:
+    """Returns a new run's settings, with what suits its model in place of what was not given."""
+    spec = model_spec(config, population)
+    if spec == AUTO:
+        spec = (initial_origin(config) or {}).get("model", AUTO)
+    given = {name: value for name, value in with_preset(given).items() if value is not None}
+    is_ngram = spec in ("ngram", "large_ngram") or (spec == AUTO and not config.model.initial_model)
+    if spec == FOR_TABLES:
+        defaults = _for_tables(config)
+    elif is_ngram and population.task == "next_token" and config.privacy.is_private:
+        defaults = _for_ngrams(config, given)
+    else:
+        return config
+    groups = {
+        group: dataclasses.replace(
+            getattr(config, group), **{name: values[name] for name in values.keys() - given.keys()}
+        )
+        for group, values in defaults.items()
+    }
+    return dataclasses.replace(config, **groups)
+
+
+def _for_tables(config: Config) -> dict[str, dict[str, Any]]:
+    client = {"client_learning_rate": _TABLE_SGD_RATE} if config.client.optimizer == "sgd" else {}
+    return {"privacy": {"clip_quantile": _TABLE_CLIP_QUANTILE}, "client": client}
+
+
+def _for_ngrams(config: Config, given: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    defaults: dict[str, dict[str, Any]] = {"client": dict(_NGRAM_CLIENT)}
+    if config.client.optimizer == "sgd":
+        defaults["client"]["client_learning_rate"] = _NGRAM_SGD_RATE
+    if config.server.server_optimizer == "momentum":
+        defaults["server"] = {"server_learning_rate": _NGRAM_SERVER_RATE}
+    if given.keys().isdisjoint(("clip_quantile", "clip_learning_rate")):
+        defaults["privacy"] = _NGRAM_CLIPPING
+    return defaults
