@@ -38,6 +38,20 @@ PRESETS: dict[str, dict[str, Any]] = {
         "clip_norm": 0.5,
         "clip_quantile": 0.7,
     },
+    "emnist_digits_cnn": _FADABOUND
+    | {
+        "classes": "digits",
+        "model": "normalized_cnn",
+        "rounds": 400,
+        "clients_per_round": 143,
+        "mechanism": "banded",
+        "sampling": "cyclic",
+        "final_learning_rate": 0.45,
+        "server_learning_rate": 0.25,
+        "clipping": "fixed",
+        "clip_norm": 0.25,
+        "eval_every": 40,
+    },
     "emnist_characters": _FADABOUND
     | {
         "classes": "all",
