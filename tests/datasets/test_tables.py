@@ -288,3 +288,10 @@ def test_columns_that_only_tell_rows_apart_get_a_warning_whose_advice_works(read
     caplog.clear()
     assert read(text, ignore_columns=("No.", "when", "Patient ID")).feature_names == ("a",)
     assert "looks like" not in caplog.text
+
+
+@pytest.mark.parametrize("twin", ["LYON", "Lyon.", "\N{FULLWIDTH LATIN CAPITAL LETTER L}yon"])
+def test_two_spellings_of_a_category_get_a_warning_that_is_not_published(read, caplog, twin):
+    population = read(f"user,town,y\nann,Lyon,0\nann,York,1\nbob,{twin},0\n")
+    assert "are taken to be different categories of 'town'" in caplog.text
+    assert "Lyon" not in str(population.notes)

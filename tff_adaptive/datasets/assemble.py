@@ -45,6 +45,8 @@ def assemble(
     if (rows := targets.labelled_rows(examples, source)) is not None:
         x, examples = _take(x, rows), targets.only(examples, rows)
     suspects.warn_of_inputs(x, names, inputs.categories)
+    for position, categories in inputs.categories.items():
+        suspects.warn_of_twins(categories, f"categories of {inputs.feature_names[position]!r}")
     unused = {flag: words for flag, words in _NEEDS.items() if flag not in inputs.consulted}
     if inputs.vocabulary:
         unused |= dict.fromkeys(_NOT_OF_TEXT, "on text")

@@ -34,6 +34,8 @@ _FIRST_SETTINGS = ("algorithm", "model", "rounds", "clients_per_round", "client_
 
 def tag(name: str, private: bool) -> str:
     """Returns the chart for a key of `metrics.jsonl`, in a run with or without privacy."""
+    if name.startswith(("test_baseline_", "validation_baseline_")):
+        return f"unprotected_baselines/{name}"
     if name.startswith(("test_", "validation_", "train_")):
         return f"{_METRICS_GROUP}/{name}"
     if private and name in ("epsilon", "projected_epsilon"):
