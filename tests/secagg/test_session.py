@@ -77,11 +77,13 @@ def test_no_mask_is_used_by_two_clients_or_rounds():
 
 
 def test_either_secret_alone_leaves_a_vector_masked():
-    masker = Session(5, [], BOUNDS, [2**62], [8]).masker(2)
-    layout, key = masker.layout, keys.mask_key(masker.key_secret)
+    session = Session(5, [], BOUNDS, [2**62], [8])
+    session.masker(0)  # So client 2 is the second end of one edge, and the first of the others.
+    masker, client = session.masker(2), session._clients[2]
+    layout, key = masker.layout, keys.mask_key(client._key_secret)
     masked = masker.mask(layout.zeros())
-    own = [(keys.self_seed(masker.self_secret), False)]
-    pairwise = [(keys.agree(key, public), number < 2) for number, public in masker.neighbours]
+    own = [(keys.self_seed(client._self_secret), False)]
+    pairwise = [(keys.agree(key, public), number < 2) for number, public in client._neighbours]
     assert layout.apply_masks(masked, own)[0].all()
     assert layout.apply_masks(masked, pairwise)[0].all()
     assert not layout.apply_masks(masked, own + pairwise)[0].any()
@@ -107,9 +109,8 @@ def test_the_server_sees_one_kind_of_share_for_each_client_and_no_secret(monkeyp
     assert len(dealt) == 2 * 20
     assert not any(secret in view for secret in dealt)
     for number, client in enumerate(session._clients):
-        masker = client.masker()
-        key_seen = any(share in view for share in dealt[masker.key_secret])
-        self_seen = any(share in view for share in dealt[masker.self_secret])
+        key_seen = any(share in view for share in dealt[client._key_secret])
+        self_seen = any(share in view for share in dealt[client._self_secret])
         assert (key_seen, self_seen) == (number in dropped, number not in dropped)
 
 
@@ -142,7 +143,7 @@ def test_a_masker_is_small_travels_and_works_on_many_threads():
     size = 200_000
     masker = Session(10, [], BOUNDS, [2**32], [size]).masker(3)
     assert len(pickle.dumps(masker)) < 1000
-    assert str(masker.key_secret) not in repr(masker)
+    assert str(masker.seeds[0][0]) not in repr(masker)
     vector = np.arange(size)
     expected = copy.deepcopy(masker).mask([vector])
     with ThreadPoolExecutor(4) as pool:

@@ -17,10 +17,8 @@ class Masker:
     """What one client needs to mask its vectors: plain data, which can go to another process."""
 
     layout: Layout
-    number: int
-    neighbours: tuple[tuple[int, bytes], ...] = dataclasses.field(repr=False)
-    key_secret: bytes = dataclasses.field(repr=False)
-    self_secret: bytes = dataclasses.field(repr=False)
+    # Each mask's seed, and whether the mask is added or subtracted.
+    seeds: tuple[tuple[bytes, bool], ...] = dataclasses.field(repr=False)
 
     def mask(self, vectors: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Returns int64 vectors that are uniform below their moduli, whatever the input.
@@ -28,20 +26,18 @@ class Masker:
         The masks are the same at every call. A retry is safe, but two different inputs would
         show the server their difference.
         """
-        key = keys.mask_key(self.key_secret)
-        # The lower number of an edge adds its mask and the higher subtracts it.
-        seeds = [(keys.agree(key, public), self.number < n) for n, public in self.neighbours]
-        return self.layout.apply_masks(vectors, [(keys.self_seed(self.self_secret), True), *seeds])
+        return self.layout.apply_masks(vectors, self.seeds)
 
 
 class Client:
     """One client, whose methods are the protocol's steps in order."""
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+    def __init__(self, layout: Layout, agreements: keys.Agreements) -> None:
+        self._layout, self._agreements = layout, agreements
         # Two key pairs, so that recovering a dropped client's mask key opens none of its mail.
         self._channel_key = X25519PrivateKey.generate()
         self._key_secret = sharing.new_secret()
+        self._mask_key = keys.mask_key(self._key_secret)
         self._self_secret = sharing.new_secret()
         self._number = 0
         self._neighbours: list[tuple[int, bytes]] = []
@@ -54,7 +50,7 @@ class Client:
         """Returns the client's public keys and its commitment."""
         return messages.ADVERT.pack(
             keys.public_bytes(self._channel_key),
-            keys.public_bytes(keys.mask_key(self._key_secret)),
+            keys.public_bytes(self._mask_key),
             keys.commitment(self._self_secret),
         )
 
@@ -63,7 +59,8 @@ class Client:
         self._number, threshold = messages.ROSTER_HEAD.unpack_from(roster)
         entries = list(messages.ROSTER_ENTRY.iter_unpack(roster[messages.ROSTER_HEAD.size :]))
         self._neighbours = [(number, mask_key) for number, _, mask_key in entries]
-        self._channels = [keys.agree(self._channel_key, public) for _, public, _ in entries]
+        publics = (public for _, public, _ in entries)
+        self._channels = self._agreements.with_each(self._channel_key, publics)
         # The last share stays here. Nobody needs that of the key: it is wanted only if we drop out.
         *key_shares, _ = sharing.split(self._key_secret, threshold, len(entries) + 1)
         *self_shares, self._own_share = sharing.split(
@@ -82,9 +79,12 @@ class Client:
 
     def masker(self) -> Masker:
         """Returns the part of this client that masks."""
-        return Masker(
-            self._layout, self._number, tuple(self._neighbours), self._key_secret, self._self_secret
-        )
+        publics = (public for _, public in self._neighbours)
+        seeds = self._agreements.with_each(self._mask_key, publics)
+        # The lower number of an edge adds its mask and the higher subtracts it.
+        adds = (self._number < number for number, _ in self._neighbours)
+        own = keys.self_seed(self._self_secret), True
+        return Masker(self._layout, (own, *zip(seeds, adds, strict=True)))
 
     def reveal(self, request: bytes) -> bytes:
         """Returns a share of each surviving neighbour's self mask, and of each dropped one's key.

@@ -1,5 +1,7 @@
 """X25519 key agreement, and the keys and commitments that HKDF-SHA-256 derives."""
 
+from collections.abc import Iterable
+
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
@@ -23,6 +25,26 @@ def agree(key: X25519PrivateKey, their_public_key: bytes) -> bytes:
     """Returns the AES key that both ends of an edge arrive at."""
     shared = key.exchange(X25519PublicKey.from_public_bytes(their_public_key))
     return _derive(shared, b"edge", _AES_KEY_BYTES)
+
+
+class Agreements:
+    """`agree` for clients that one process simulates: an edge's second end gets the first's key.
+
+    Both ends would arrive at that key, and key agreement is most of the protocol's time.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: dict[tuple[bytes, bytes], bytes] = {}
+
+    def with_each(self, key: X25519PrivateKey, their_public_keys: Iterable[bytes]) -> list[bytes]:
+        """Returns `agree(key, theirs)` for each of the public keys."""
+        ours, agreed = public_bytes(key), []
+        for theirs in their_public_keys:
+            found = self._waiting.pop((theirs, ours), None)
+            if found is None:
+                found = self._waiting[ours, theirs] = agree(key, theirs)
+            agreed.append(found)
+        return agreed
 
 
 def self_seed(secret: bytes) -> bytes:

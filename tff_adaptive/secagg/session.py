@@ -14,7 +14,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tff_adaptive.secagg import messages
+from tff_adaptive.secagg import keys, messages
 from tff_adaptive.secagg.client import Client, Masker
 from tff_adaptive.secagg.graph import Bounds, choose_shape
 from tff_adaptive.secagg.masks import Layout
@@ -47,7 +47,8 @@ class Session:
         self.upload_bytes = 0
         self.download_bytes = 0
 
-        self._clients = [Client(self._layout) for _ in range(started)]
+        agreements = keys.Agreements()
+        self._clients = [Client(self._layout, agreements) for _ in range(started)]
         adverts = self._up(client.advertise() for client in self._clients)
         self._server = Server(adverts, bounds, self._layout)
         rosters = self._down(self._server.rosters())
