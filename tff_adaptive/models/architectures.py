@@ -62,13 +62,15 @@ def normalized_cnn(input_shape: Shape, num_classes: int) -> tf.keras.Model:
     """A CNN for private training on handwriting, in which every layer is learned.
 
     Each convolution's output is normalized, so noise that lengthens the filters leaves the
-    activations in scale.
+    activations in scale. Characters are small and central, so it drops a seventh of the image on
+    each side, and reads the rest at full resolution.
     """
     _require_images("normalized_cnn", input_shape, 12)
-    stack = [layers.Input(input_shape), _centring(input_shape)]
-    for filters, size, stride, window in ((32, 5, 2, 2), (64, 3, 1, 3)):
+    margins = [(side // 7,) * 2 for side in input_shape[:2]]
+    stack = [layers.Input(input_shape), layers.Cropping2D(margins), _centring(input_shape)]
+    for filters, size, padding, window in ((32, 5, "valid", 2), (64, 3, "same", 3)):
         stack += [
-            layers.Conv2D(filters, size, stride, "same", use_bias=False),
+            layers.Conv2D(filters, size, padding=padding, use_bias=False),
             layers.MaxPool2D(window, 2),
             layers.LayerNormalization(axis=[1, 2, 3], center=False, scale=False),
             layers.ReLU(),

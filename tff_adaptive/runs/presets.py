@@ -42,15 +42,15 @@ PRESETS: dict[str, dict[str, Any]] = {
     | {
         "classes": "digits",
         "model": "normalized_cnn",
-        "rounds": 400,
-        "clients_per_round": 143,
+        "rounds": 160,
+        "clients_per_round": 179,
         "mechanism": "banded",
         "sampling": "cyclic",
         "final_learning_rate": 0.45,
-        "server_learning_rate": 0.25,
+        "server_learning_rate": 0.35,
         "clipping": "fixed",
-        "clip_norm": 0.25,
-        "eval_every": 40,
+        "clip_norm": 0.4,
+        "eval_every": 20,
     },
     "emnist_characters": _FADABOUND
     | {
