@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from tff_adaptive import Population, predict, train
+from tff_adaptive import Algorithm, Population, predict, train
 from tff_adaptive.cli import evaluate
 from tff_adaptive.runs.config import Config
 from tff_adaptive.runs.model_defaults import with_model_defaults
@@ -112,3 +112,16 @@ def test_private_n_gram_runs_have_their_own_defaults(flags, expected):
     found = with_model_defaults(Config.from_flags(flags), flags, texts).flags()
     names = "final_learning_rate", "batch_size", "server_learning_rate", "clipping"
     assert tuple(map(found.get, names)) == expected
+
+
+def test_an_algorithm_can_transform_an_embeddings_gradient(tmp_path):
+    def halved(gradient, client):
+        assert all(part.shape.is_fully_defined() for part in gradient)
+        return [part / 2 for part in client.gradient_at(client.weights)]
+
+    texts = Population.from_arrays(["to be"] * 20, None, np.arange(20) // 5, task="next_token")
+    flags = {"data": texts, "rounds": 1, "noise_multiplier": 0, "seed": 1, "verbose": False}
+    own = {"algorithm": Algorithm(gradient_transform=halved), "client_optimizer": "sgd"}
+    ours = train(**flags, **own, client_learning_rate=0.2, output_dir=tmp_path / "own")
+    plain = train(**flags, algorithm="fedavg", client_learning_rate=0.1, output_dir=tmp_path / "b")
+    assert ours.summary["test_loss"] == pytest.approx(plain.summary["test_loss"], rel=1e-4)

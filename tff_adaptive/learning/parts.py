@@ -82,9 +82,11 @@ def scalars(algorithm: Algorithm, update: Tensors, client: Client) -> Any:
 
 def dense(gradient: Sequence[Any], weights: Sequence[Any]) -> Tensors:
     """Returns plain tensors, with zeros for a weight that has no gradient."""
+    pairs = zip(gradient, weights, strict=True)
+    # An embedding's sparse gradient loses its static shape in the conversion.
     return [
-        tf.zeros_like(weight) if part is None else tf.convert_to_tensor(part)
-        for part, weight in zip(gradient, weights, strict=True)
+        tf.zeros_like(w) if part is None else tf.ensure_shape(tf.convert_to_tensor(part), w.shape)
+        for part, w in pairs
     ]
 
 
