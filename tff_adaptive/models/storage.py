@@ -20,7 +20,8 @@ def save(model: tf.keras.Model, path: Path, origin: Mapping[str, Any]) -> None:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                model.save(temporary)
+                # By its name alone, a thread that did not import Keras writes HDF5 the second time.
+                model.save(temporary, save_format="keras_v3")
         except (NotImplementedError, TypeError) as error:
             raise UserError(
                 "Keras cannot save the model. Give each custom layer a get_config method. "
