@@ -5,7 +5,6 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-import clevercsv
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -30,9 +29,7 @@ def read_grid(path: Path, source: str) -> Grid:
     head = list(filter(str.strip, text[: 1 << 20].split("\n")))[:_SAMPLE_LINES]
     if not head:
         raise UserError(f"{source} is empty. Copy or save it again.")
-    sample = "\n".join(head)[:_SAMPLE_CHARACTERS]
-    dialect = clevercsv.Detector().detect(sample, list("\t;|, "), method="consistency")
-    separator = (dialect and dialect.delimiter) or ","
+    separator = _separator("\n".join(head)[:_SAMPLE_CHARACTERS])
     if separator == " ":  # Columns may be aligned with any number of spaces.
         text = re.sub(r"(?m)^ | $", "", re.sub(r"[ \t]+", " ", text))
     elif '"' in text:  # Arrow takes a quotation mark after a space for part of the text.
@@ -48,6 +45,15 @@ def read_grid(path: Path, source: str) -> Grid:
             "and that its quotation marks are closed."
         ) from None
     return Grid(source, cells, _lines(cells, data, source), separator)
+
+
+def _separator(sample: str) -> str:
+    if set(sample).isdisjoint("\t;| "):
+        return ","
+    import clevercsv  # Its import takes as long as splitting a million rows.
+
+    dialect = clevercsv.Detector().detect(sample, list("\t;|, "), method="consistency")
+    return (dialect and dialect.delimiter) or ","
 
 
 def _rows_of_width(data: bytes, separator: str, width: int) -> tuple[pa.Table, list[Any]]:

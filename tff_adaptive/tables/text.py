@@ -31,7 +31,8 @@ def read_text(path: Path, source: str) -> str:
     decoded = _decode(path.read_bytes())
     if not decoded.encoding.startswith(("utf", "ascii")):
         warn(f"{source} was read as Western European text. If it is not, save it as UTF-8.")
-    return str(decoded).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    text = str(decoded).removeprefix("\ufeff")
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def beginning(path: Path) -> str:
