@@ -115,7 +115,7 @@ def test_predictions_from_the_model_file_alone(run, tmp_path, caplog):
     _predict([f"--run_dir={tmp_path}", f"--data={new}", f"--output={tmp_path / 'out.csv'}"])
     found = np.array([float(row["prediction"]) for row in read(tmp_path / "out.csv")])
     assert np.mean((found - price) ** 2) < 0.4 * price.var()
-    assert "1 values of 'town'" in caplog.text
+    assert "In 1 row, 'town' is a category" in caplog.text
     np.testing.assert_allclose(tff_adaptive.predict(tmp_path, x)["prediction"], found, rtol=1e-6)
     with pytest.raises(UserError, match="lacks the model's columns 'year'"):
         tff_adaptive.predict(tmp_path, {"town": ["York"], "area": [1]})

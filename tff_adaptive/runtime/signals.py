@@ -3,10 +3,13 @@
 import contextlib
 import signal
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 _REPEAT_SECONDS = 0.1
+# An exception in one of these leaves the lock held, and a thread pool then never lets Python exit.
+_LOCKING = (threading.Condition.__enter__.__code__, threading.Condition.__exit__.__code__)
 
 
 @contextlib.contextmanager
@@ -20,12 +23,14 @@ def interruptible() -> Iterator[None]:
     """
     received = False
 
-    def interrupt(number: int, _: object) -> None:
+    def interrupt(number: int, frame: Any) -> None:
         nonlocal received
         if not received:
             received = True
             before[signal.SIGALRM] = signal.signal(signal.SIGALRM, interrupt)
             signal.setitimer(signal.ITIMER_REAL, _REPEAT_SECONDS, _REPEAT_SECONDS)
+        if frame is not None and frame.f_code in _LOCKING:
+            return
         if number == signal.SIGINT or not _is_being_handled():
             raise KeyboardInterrupt
 
