@@ -120,7 +120,9 @@ def test_colour_images_of_another_size_train_with_the_defaults(tmp_path):
 
 
 def test_a_constrained_softmax_model_trains_from_a_saved_model(small, tmp_path):
-    head = tf.keras.layers.Dense(3, "softmax", kernel_constraint="non_neg")
+    head = tf.keras.layers.Dense(
+        3, "softmax", kernel_initializer="zeros", kernel_constraint="non_neg"
+    )
     tf.keras.Sequential([tf.keras.Input((4,)), head]).save(tmp_path / "saved", save_format="tf")
     flags = {"model": "auto", "initial_model": tmp_path / "saved", "rounds": 4, "verbose": False}
     flags |= {"loss": "categorical_crossentropy", "metrics": ["CategoricalAccuracy"]}
