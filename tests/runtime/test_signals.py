@@ -1,11 +1,16 @@
 """A command stops on SIGTERM and SIGHUP, wherever they find it."""
 
+import functools
 import signal
 import subprocess
 import sys
+import threading
+import types
 from pathlib import Path
 
 import pytest
+
+from tff_adaptive.runtime.signals import interruptible
 
 COMMAND = """
 import gc, os, signal, sys, time
@@ -77,3 +82,12 @@ def test_saving_is_not_interrupted(number):
 
 def test_nohup_is_respected():
     assert run("send", signal.SIGHUP, 0, ["nohup"]) == (0, "went on\n", "")
+
+
+def test_a_signal_waits_until_a_condition_has_its_lock():
+    lock = types.SimpleNamespace(acquire=None, release=None, __exit__=lambda *_: None)
+    lock.__enter__ = functools.partial(signal.raise_signal, signal.SIGTERM)
+    entered = False
+    with pytest.raises(KeyboardInterrupt), interruptible(), threading.Condition(lock):
+        entered = True
+    assert entered
