@@ -46,35 +46,53 @@ def _is_ordinary(layer: tf.keras.layers.LSTM) -> bool:
 @tf.custom_gradient
 def _recurrence(driven: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Tensors]]:
     """Returns each step's output. `driven` has the inputs' part of the gates, with time first."""
-    length, units = tf.shape(driven)[0], kernel.shape[0]
-    zeros = tf.zeros([tf.shape(driven)[1], units], driven.dtype)
-
-    def forward(t: tf.Tensor, h: tf.Tensor, c: tf.Tensor) -> tuple[Tensors, Tensors]:
-        i, f, g, o = tf.split(tf.gather(driven, t) + h @ kernel, 4, 1)
-        i, f, g, o = tf.sigmoid(i), tf.sigmoid(f), tf.tanh(g), tf.sigmoid(o)
-        kept, added = f * c, i * g
-        c = kept + added
-        squashed = tf.tanh(c)
-        h = o * squashed
-        return (h, c), (h, i, f, g, o, kept, added, squashed)
-
-    h, i, f, g, o, kept, added, squashed = _scan(forward, length, (zeros, zeros), [units] * 8)
+    states = _replaceable(_states, "lstm")(driven, kernel)
+    h = states[0]
 
     def gradient(upstream: tf.Tensor) -> Tensors:
-        # The derivatives of the cell by the first three gates' inputs, and of h by the fourth's.
-        slopes = tf.concat([added * (1 - i), kept * (1 - f), i - added * g, h * (1 - o)], 2)
-        h_by_c, transposed = o - h * squashed, tf.transpose(kernel)
-
-        def backward(t: tf.Tensor, dh: tf.Tensor, dc: tf.Tensor) -> tuple[Tensors, Tensors]:
-            dh += tf.gather(upstream, t)
-            dc += dh * tf.gather(h_by_c, t)
-            gates = tf.concat([dc, dc, dc, dh], 1) * tf.gather(slopes, t)
-            return (gates @ transposed, dc * tf.gather(f, t)), (gates,)
-
-        (gates,) = _scan(backward, length, (zeros, zeros), [4 * units], reverse=True)
+        gates = _replaceable(_gate_gradients, "lstm_gradient")(upstream, kernel, states)
         return gates, tf.matmul(_rows(h[:-1]), _rows(gates[1:]), transpose_a=True)
 
     return h, gradient
+
+
+def _replaceable(function: Callable[..., tf.Tensor], kernel: str) -> Any:
+    """Marks a function as one for which runtime/native/c/lstm.c has a kernel."""
+    return tf.function(function, autograph=False, experimental_implements=f"tff_adaptive_{kernel}")
+
+
+def _states(driven: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    """Returns the outputs and six more tensors that the gradient needs, stacked."""
+    length, units = tf.shape(driven)[0], kernel.shape[0]
+    zeros = tf.zeros([tf.shape(driven)[1], units], driven.dtype)
+
+    def step(t: tf.Tensor, h: tf.Tensor, c: tf.Tensor) -> tuple[Tensors, Tensors]:
+        i, f, g, o = tf.split(tf.gather(driven, t) + h @ kernel, 4, 1)
+        i, f, g, o = tf.sigmoid(i), tf.sigmoid(f), tf.tanh(g), tf.sigmoid(o)
+        kept = f * c
+        c = kept + i * g
+        squashed = tf.tanh(c)
+        h = o * squashed
+        return (h, c), (h, i, f, g, o, kept, squashed)
+
+    return tf.stack(_scan(step, length, (zeros, zeros), [units] * 7))
+
+
+def _gate_gradients(upstream: tf.Tensor, kernel: tf.Tensor, states: tf.Tensor) -> tf.Tensor:
+    """Returns the gradient by `driven`, from the gradient by the outputs."""
+    h, i, f, g, o, kept, squashed = tf.unstack(states, 7)
+    added, zeros = i * g, tf.zeros(tf.shape(h)[1:], h.dtype)
+    # The derivatives of the cell by the first three gates' inputs, and of h by the fourth's.
+    slopes = tf.concat([added * (1 - i), kept * (1 - f), i - added * g, h * (1 - o)], 2)
+    h_by_c, transposed = o - h * squashed, tf.transpose(kernel)
+
+    def step(t: tf.Tensor, dh: tf.Tensor, dc: tf.Tensor) -> tuple[Tensors, Tensors]:
+        dh += tf.gather(upstream, t)
+        dc += dh * tf.gather(h_by_c, t)
+        gates = tf.concat([dc, dc, dc, dh], 1) * tf.gather(slopes, t)
+        return (gates @ transposed, dc * tf.gather(f, t)), (gates,)
+
+    return _scan(step, tf.shape(h)[0], (zeros, zeros), [kernel.shape[1]], reverse=True)[0]
 
 
 def _scan(

@@ -31,6 +31,12 @@ def recurrent(input_shape, num_classes):
     return tf.keras.Sequential([rows, layers.GRU(8), layers.Dense(num_classes)])
 
 
+def lstm(input_shape, num_classes):
+    rows = layers.Reshape(input_shape[:2], input_shape=input_shape)
+    both_ways = layers.Bidirectional(layers.LSTM(5, return_sequences=True))
+    return tf.keras.Sequential([rows, both_ways, layers.LSTM(8), layers.Dense(num_classes)])
+
+
 @pytest.fixture
 def run(tmp_path, monkeypatch, kernels_of):
     """Returns a function from flags to a short run's change of weights, and its kernels."""
@@ -59,6 +65,7 @@ def run(tmp_path, monkeypatch, kernels_of):
     [
         (residual, {"update", "product", "patches", "winograd", "pooled_input_gradient", "pool"}),
         (recurrent, {"update", "product"}),
+        (lstm, {"lstm", "lstm_gradient"}),
     ],
 )
 def test_the_kernels_change_a_private_run_by_rounding_alone(run, model, expected):

@@ -78,16 +78,27 @@ def replace_layers(body: Body, specs: Specs) -> set[str]:
             last, relu = undo, True
         sources.add(kernel.source)
         renamed[last.name] = f"{last.name}:output:0"
-        body.nodes[last.name] = bodies.make_node(
+        body.nodes[last.name] = kernel_node(
             last.name,
-            "TffAdaptiveLayer",
+            f"tff_adaptive_{kernel.name}",
             [*inputs, *bodies.waits(node)],
-            types={"list": {"type": [tf.float32.as_datatype_enum] * len(inputs)}},
-            kernel={"s": f"tff_adaptive_{kernel.name}".encode()},
-            options={"list": {"i": [*kernel.options, relu]}},
+            [*kernel.options, relu],
         )
     body.redirect(renamed)
     return sources
+
+
+def kernel_node(name: str, kernel: str, inputs: list[str], options: list[int]) -> Node:
+    """Returns a node that computes one float32 tensor from others with the C function `kernel`."""
+    types = [tf.float32.as_datatype_enum for each in inputs if not each.startswith("^")]
+    return bodies.make_node(
+        name,
+        "TffAdaptiveLayer",
+        inputs,
+        types={"list": {"type": types}},
+        kernel={"s": kernel.encode()},
+        options={"list": {"i": options}},
+    )
 
 
 def _is_plain(node: Node) -> bool:

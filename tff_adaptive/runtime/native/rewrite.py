@@ -18,8 +18,12 @@ _FILES = {
     "patches": ("sparse", "products"),
     "pooled": ("sparse", "products"),
     "winograd": ("sparse", "products"),
+    "lstm": ("sparse", "products"),
     "pooling": (),
 }
+# The kernels that a function can name with `experimental_implements`, and their files.
+_NAMED = {"tff_adaptive_lstm": "lstm", "tff_adaptive_lstm_gradient": "lstm"}
+_FLOAT32 = tf.float32.as_datatype_enum
 
 
 def with_kernels(graph: tf.Graph) -> tuple[Any, tuple[bytes, ...]]:
@@ -82,11 +86,21 @@ class _Rewriter:
                 continue
             for inner in [each for each in body.nodes.values() if _callees(each)]:
                 given = list(map(specs, bodies.operands(inner)))
-                if not self._replace_update(inner, given):
+                if kernel := self._named_kernel(inner):
+                    self.files.add(_NAMED[kernel])
+                    inner.CopyFrom(layers.kernel_node(inner.name, kernel, list(inner.input), []))
+                elif not self._replace_update(inner, given):
                     self.descend(inner, given)
             self.files |= layers.replace_layers(body, specs)
             callee.name = f"{callee.name}_native_{len(self._library.function)}"
             self._library.function.append(body.definition(callee.name))
+
+    def _named_kernel(self, node: Node) -> str | None:
+        if node.op not in bodies.CALLS or set(node.attr["Tin"].list.type) != {_FLOAT32}:
+            return None
+        marks = self._functions[node.attr["f"].func.name].attr
+        name = marks["_implements"].s.decode() if "_implements" in marks else None
+        return name if name in _NAMED else None
 
     def _replace_update(self, node: Node, inputs: Sequence[Spec]) -> bool:
         if node.op not in bodies.CALLS or node.attr["Tout"].list.type:
@@ -106,7 +120,8 @@ class _Rewriter:
     def _body(self, name: str) -> Body:
         def may_inline(call: Node) -> bool:
             # One without results may be an optimizer's step, which is replaced whole.
-            return bool(call.attr["Tout"].list.type) and not self._is_for_xla(call)
+            has_results = bool(call.attr["Tout"].list.type)
+            return has_results and not self._is_for_xla(call) and not self._named_kernel(call)
 
         return Body(self._functions[name], self._functions, may_inline)
 

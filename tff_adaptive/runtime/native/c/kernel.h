@@ -59,14 +59,13 @@ INLINE Vector root(Vector x) { return __builtin_ia32_sqrtps256(x); }
 #define HAS_AVX_512 __builtin_cpu_supports("avx512f")
 #endif
 #define AVX_512 __attribute__((target("avx512f")))
-enum { LANES_512 = 16 };
+enum { LANES_512 = 16, ALL_LANES = 0xffff, USUAL_ROUNDING = 4 };
 typedef float Vector512 __attribute__((vector_size(4 * LANES_512)));
 typedef float Stored512 __attribute__((vector_size(4 * LANES_512), aligned(4), may_alias));
 
 INLINE Stored512 *at_512(const float *address) { return (Stored512 *)address; }
 AVX_512 INLINE Vector512 all_512(float x) { return x - (Vector512){0}; }
 AVX_512 INLINE Vector512 fused_512(Vector512 a, Vector512 b, Vector512 c) {
-  enum { ALL_LANES = 0xffff, USUAL_ROUNDING = 4 };
   return __builtin_ia32_vfmaddps512_mask(a, b, c, ALL_LANES, USUAL_ROUNDING);
 }
 

@@ -9,7 +9,7 @@ enum {
   TALLEST = 6,        // Rows in a tile of registers.
   WIDEST = 3,         // Vectors across it.
   WIDEST_512 = 4,     // The same for AVX-512, which has twice the registers.
-  BLOCK_ROWS = 96,    // Of `a`, kept in the second cache while `b` goes by.
+  BLOCK_ROWS = 192,   // Of `a`, kept in the second cache while `b` goes by.
   DEEPEST = 256,      // Rows of a panel of `b`, kept in the first cache.
   FEW_ROWS = 48,      // With no more in `a`, `b` is read where it lies...
   SHALLOW = 64,       // ...this many rows at a time.
@@ -91,6 +91,7 @@ static void block(Size m, Size n, Size k, Matrix a, const float *b, float *c, bo
       for (Size i = 0; i < k; i++) {
         for (Size j = 0; j < width; j += LANES) {
           Size place = least(j, most(0, width - LANES));
+          __builtin_prefetch(t.b + i * n + place + width, 0, 2);  // For the next panel.
           *at(panel + i * vectors * lanes + place) = load(t.b + i * n + place, width);
         }
       }
@@ -127,14 +128,35 @@ void multiply(Size m, Size n, Size k, Matrix a, const float *b, float *c, bool a
     for (Size row = 0; row < m; row += height) {
       Size h = least(height, m - row);
       Matrix part = {a.data + row * a.down + start * a.across, a.down, a.across};
-      if (a.down == 1 && a.across > BLOCK_ROWS) {
+      if (a.down == 1 && a.across > 2 * FEW_ROWS) {
         copy_matrix(d, h, (Matrix){part.data, a.across, 1}, columns, h);
         part = (Matrix){columns, 1, h};
       }
       Ahead ahead = {c + (row + h) * n, shallow && wide ? least(height, m - row - h) * n : 0};
-      if (few_rows && wide) ahead = (Ahead){b + (start + d) * n, least(depth, k - start - d) * n};
+      if (few_rows && wide) {
+        // A `b` that is one tile wide is read in order, which the processor foresees by itself.
+        Size next = n > WIDEST_512 * LANES_512 ? least(depth, k - start - d) : 0;
+        ahead = (Ahead){b + (start + d) * n, next * n};
+      }
       block(h, n, d, part, b + start * n, c + row * n, add || start, pack, ahead);
     }
+  }
+}
+
+// Transposes a square of LANES by LANES.
+INLINE void turn_square(const float *from, Size from_stride, float *to, Size to_stride) {
+  Vector x[LANES], y[LANES];
+  UNROLLED for (int i = 0; i < LANES; i += 2) {
+    Vector a = *at(from + i * from_stride), b = *at(from + (i + 1) * from_stride);
+    x[i] = __builtin_ia32_shufps256(a, b, 0x44), x[i + 1] = __builtin_ia32_shufps256(a, b, 0xee);
+  }
+  UNROLLED for (int i = 0; i < LANES; i += 2) {
+    Vector a = x[i / 4 * 4 + i % 4 / 2], b = x[i / 4 * 4 + i % 4 / 2 + 2];
+    y[i] = __builtin_ia32_shufps256(a, b, 0x88), y[i + 1] = __builtin_ia32_shufps256(a, b, 0xdd);
+  }
+  UNROLLED for (int i = 0; i < 4; i++) {
+    *at(to + i * to_stride) = __builtin_ia32_vperm2f128_ps256(y[i], y[i + 4], 0x20);
+    *at(to + (i + 4) * to_stride) = __builtin_ia32_vperm2f128_ps256(y[i], y[i + 4], 0x31);
   }
 }
 
@@ -143,18 +165,18 @@ void copy_matrix(Size rows, Size columns, Matrix from, float *to, Size stride) {
     for (Size i = 0; i < rows; i++) memcpy(to + i * stride, from.data + i * from.down, 4 * columns);
     return;
   }
-  Size whole = columns / LANES * LANES, step = from.across;
-  for (Size start = 0; start < whole; start += BLOCK_ROWS) {
-    for (Size i = 0; i < rows; i++) {
-      for (Size j = start; j < least(start + BLOCK_ROWS, whole); j += LANES) {
-        const float *x = from.data + i * from.down + j * step;
-        *at(to + i * stride + j) = (Vector){x[0],        x[step],     x[2 * step], x[3 * step],
-                                            x[4 * step], x[5 * step], x[6 * step], x[7 * step]};
+  Size height = from.down == 1 ? rows / LANES * LANES : 0, width = columns / LANES * LANES;
+  for (Size start = 0; start < width; start += LINE) {
+    for (Size i = 0; i < height; i += LANES) {
+      for (Size j = start; j < least(start + LINE, width); j += LANES) {
+        turn_square(from.data + i + j * from.across, from.across, to + i * stride + j, stride);
       }
     }
   }
-  for (Size j = whole; j < columns; j++) {
-    for (Size i = 0; i < rows; i++) to[i * stride + j] = from.data[i * from.down + j * step];
+  for (Size i = width < columns ? 0 : height; i < rows; i++) {
+    for (Size j = i < height ? width : 0; j < columns; j++) {
+      to[i * stride + j] = from.data[i * from.down + j * from.across];
+    }
   }
 }
 

@@ -25,7 +25,7 @@ Lists new_lists(Call *call, Size lists, Size entries) {
 
 AVX_512 static void list_rows_512(Lists to, Size rows, Size columns, const float *a, Size stride,
                                   float usual, int32_t step) {
-  enum { UNEQUAL = 4, ALL_LANES = 0xffff, USUAL_ROUNDING = 4 };
+  enum { UNEQUAL = 4 };
   typedef int32_t Numbers __attribute__((vector_size(4 * LANES_512)));
   Numbers first = (Numbers){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * step;
   Size count = 0;
