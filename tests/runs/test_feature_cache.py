@@ -9,7 +9,7 @@ import tensorflow as tf
 import tff_adaptive
 from tff_adaptive.datasets.population import Population
 from tff_adaptive.runs.features import FrozenFeatures, cached_bytes
-from tff_adaptive.runtime import features
+from tff_adaptive.runtime import features, graphs
 from tff_adaptive.runtime.settings import RuntimeSettings
 
 layers = tf.keras.layers
@@ -63,6 +63,28 @@ def test_runs_share_features_and_the_budget_changes_no_bit(tmp_path, monkeypatch
     losses = tf.losses.sparse_categorical_crossentropy(population.test.y, logits, True)
     assert first.summary["test_loss"] == pytest.approx(np.mean(losses), rel=1e-4)
     assert first.summary["test_accuracy"] > 0.8
+
+
+def test_the_extractor_meets_few_batch_sizes_and_every_example_keeps_its_features():
+    sizes = set()
+
+    def doubled(arrays):
+        sizes.add(len(arrays[0]))
+        return [2 * arrays[0]]
+
+    for count in range(300):
+        x = np.arange(3 * count, dtype=np.float32).reshape(count, 3)
+        np.testing.assert_array_equal(features.extract(doubled, x, (3,)), 2 * x)
+    assert sizes == {1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128}
+
+
+def test_kept_features_do_not_overlap(monkeypatch):
+    monkeypatch.setattr(features, "_SLAB", 2**12)
+    cache = features.FeatureCache(graphs.Graph(b"", (), ()), (3,), budget=10**6)
+    for count in range(99):
+        cache.keep(count, np.full((count % 30, 3), count, np.float32))
+    for count in range(99):
+        np.testing.assert_array_equal(cache.kept(count), np.full((count % 30, 3), count))
 
 
 def test_features_follow_the_extractors_weights_and_go_with_the_data():

@@ -19,14 +19,28 @@ _LARGEST_IN_MEMORY = 2**28
 _ENTRY_BYTES = 512
 # TensorFlow copies an array that starts anywhere else.
 _ALIGNMENT = 64
+# Kept features lie in arrays of this size, which NumPy backs with huge pages.
+_SLAB = 2**25
 
 
 def extract(runner: Runner, x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Returns the float32 features of `x`, each of `shape`. Their bits depend on `x` alone."""
     features = _allocate((len(x), *shape))
     for start in range(0, len(x), _CHUNK):
-        (features[start : start + _CHUNK],) = runner([x[start : start + _CHUNK]])
+        rows = x[start : start + _CHUNK]
+        (found,) = runner([_padded(rows)])
+        features[start : start + _CHUNK] = found[: len(rows)]
     return features
+
+
+def _padded(rows: np.ndarray) -> np.ndarray:
+    """Repeats the last row up to a count of 1, 2, 3, 4, 6, 8, 12 and so on.
+
+    oneDNN generates code for each batch size that it meets, which takes far longer than the batch.
+    """
+    step = 1 << max(len(rows).bit_length() - 2, 0)
+    missing = -len(rows) % step
+    return rows.take(np.arange(len(rows) + missing), axis=0, mode="clip") if missing else rows
 
 
 def _allocate(shape: tuple[int, ...]) -> np.ndarray:
@@ -53,7 +67,8 @@ class FeatureCache:
         self.graph, self.shape, self.budget = graph, shape, budget
         self.size = 0
         self._runner = Runner(graph)
-        self._kept: dict[Hashable, np.ndarray] = {}
+        self._kept: dict[Hashable, np.ndarray | None] = {}
+        self._unused = np.empty(0, np.float32)
         self._lock = threading.Lock()
 
     def get(self, key: Hashable, x: np.ndarray) -> np.ndarray:
@@ -71,11 +86,25 @@ class FeatureCache:
         return self.size + self._cost(examples) <= self.budget
 
     def keep(self, key: Hashable, features: np.ndarray) -> None:
+        """Keeps a copy of `features`, if it fits."""
         with self._lock:
-            if key not in self._kept and self.has_room(len(features)):
-                features.flags.writeable = False
-                self._kept[key] = features
-                self.size += self._cost(len(features))
+            if key in self._kept or not self.has_room(len(features)):
+                return
+            self._kept[key] = None
+            self.size += self._cost(len(features))
+            copy = self._place_for(features)
+        copy[...] = features  # Without the lock, since new memory is slow to touch.
+        copy.flags.writeable = False
+        self._kept[key] = copy
+
+    def _place_for(self, features: np.ndarray) -> np.ndarray:
+        if features.nbytes > _SLAB // 16:  # It could leave much of a slab empty.
+            return _allocate(features.shape)
+        if features.size > len(self._unused):
+            self._unused = _allocate((_SLAB // 4,))
+        place = self._unused[: features.size].reshape(features.shape)
+        self._unused = self._unused[features.size + -features.size % (_ALIGNMENT // 4) :]
+        return place
 
     def _cost(self, examples: int) -> int:
         return 4 * examples * math.prod(self.shape) + _ENTRY_BYTES

@@ -207,7 +207,7 @@ def _sums(answer: Any, awaited: list[Features]) -> blocks.PartialSums:
             raise error.cause from None
         raise
     for features, found in zip(awaited, computed, strict=True):
-        features.cache.keep(features.key, found.copy())
+        features.cache.keep(features.key, found)
     return sums
 
 
