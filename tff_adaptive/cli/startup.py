@@ -1,9 +1,12 @@
 """Prepares a command's process for TensorFlow, before that is imported."""
 
+import atexit
 import contextlib
+import gc
 import importlib
 import logging
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
@@ -23,6 +26,18 @@ def prepare() -> None:
     warnings.filterwarnings("ignore", module="tensorflow|keras|jax")
 
 
+def after_imports() -> None:
+    """Keeps the libraries' objects out of garbage collection, which takes a second at exit.
+
+    Call it before a user's code is loaded, whose open files that collection flushes.
+    """
+    from tff_adaptive.runtime.local import set_local_execution_context
+
+    gc.freeze()
+    # TFF's default context would now outlive a module that its destructor needs, so replace it.
+    atexit.register(set_local_execution_context)
+
+
 @contextlib.contextmanager
 def importing_beside(data: str) -> Iterator[None]:
     """Imports TensorFlow on another core while the block reads `data`, if that takes long.
@@ -33,8 +48,12 @@ def importing_beside(data: str) -> Iterator[None]:
         yield
         return
     importer = threading.Thread(target=importlib.import_module, args=["tensorflow"])
+    # The reader needs Python's lock after every block, and would wait 5 ms for it each time.
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)
     importer.start()
     try:
         yield
     finally:
+        sys.setswitchinterval(interval)
         importer.join()

@@ -47,7 +47,7 @@ def _train(argv: list[str]) -> None:
             _ = population.sha256  # It is kept, and takes a second on large data.
         return population
 
-    train_with(load, config.overlay(filed, typed), typed=typed)
+    train_with(load, config.overlay(filed, typed), typed=typed, after_imports=startup.after_imports)
 
 
 def main() -> None:

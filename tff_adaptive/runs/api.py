@@ -68,6 +68,7 @@ def train_with(
     typed: Mapping[str, Any] | None = None,
     callback: Callable[[dict[str, Any]], object] | None = None,
     verbose: bool = True,
+    after_imports: Callable[[], None] = lambda: None,
 ) -> Result:
     """Does `train`, and asks `load` for the data that the flags name.
 
@@ -100,6 +101,7 @@ def train_with(
         from tff_adaptive.runs.trainer import Trainer
         from tff_adaptive.runtime.choice import prepare
 
+        after_imports()
         prepare(config.runtime)
         ready = setup.set_up(config, population, setup.Code(**objects), record)
         warnings = typed_flags.check(ready, flags if typed is None else typed)

@@ -1,6 +1,7 @@
 """Process-wide settings that make rounds faster. Imports no TensorFlow."""
 
 import ctypes
+import gc
 import os
 
 # From glibc's malloc.h.
@@ -17,6 +18,9 @@ def tune_process() -> None:
     # By default, TensorFlow turns oneDNN on only on some recent server processors.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     _keep_freed_memory()
+    # Importing TensorFlow and tracing make millions of lasting objects. At Python's default of 700,
+    # looking for cycles among them takes a third of the time.
+    gc.set_threshold(100_000, 20)
 
 
 def _keep_freed_memory() -> None:
