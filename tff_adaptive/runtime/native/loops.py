@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -113,10 +114,26 @@ INLINE void LOOP_step(Size i, Size count, {declared}) {{
   {body}
 }}
 
-static __attribute__((noinline)) void LOOP(Size size, {declared}) {{
+AVX_512 static Size LOOP_512(Size size, {declared}) {{
   Size i = 0;
+  for (; i + LANES_512 <= size; i += LANES_512) {{
+  {_for_avx_512(body)}
+  }}
+  return i;
+}}
+
+static __attribute__((noinline)) void LOOP(Size size, {declared}) {{
+  Size i = HAS_AVX_512 ? LOOP_512(size, {passed}) : 0;
   for (; i + LANES <= size; i += LANES) LOOP_step(i, LANES, {passed});
   if (i < size) LOOP_step(i, size - i, {passed});
 }}
 """
     return text, list(given)
+
+
+def _for_avx_512(steps: str) -> str:
+    steps = re.sub(r"load\((\w+ \+ i), count\)", r"*at_512(\1)", steps)
+    steps = re.sub(r"store\((\w+ \+ i), count, (.+)\);", r"*at_512(\1) = \2;", steps)
+    return re.sub(r"\b(all|root|maximum|minimum)\(", r"\1_512(", steps).replace(
+        "Vector", "Vector512"
+    )

@@ -62,6 +62,7 @@ INLINE Vector root(Vector x) { return __builtin_ia32_sqrtps256(x); }
 enum { LANES_512 = 16, ALL_LANES = 0xffff, USUAL_ROUNDING = 4 };
 typedef float Vector512 __attribute__((vector_size(4 * LANES_512)));
 typedef float Stored512 __attribute__((vector_size(4 * LANES_512), aligned(4), may_alias));
+typedef int32_t Mask512 __attribute__((vector_size(4 * LANES_512)));
 
 INLINE Stored512 *at_512(const float *address) { return (Stored512 *)address; }
 AVX_512 INLINE Vector512 all_512(float x) { return x - (Vector512){0}; }
@@ -76,6 +77,19 @@ INLINE Vector maximum(Vector a, Vector b) {
 }
 INLINE Vector minimum(Vector a, Vector b) {
   return (Vector)((Mask)__builtin_ia32_minps256(a, b) | (a != a));
+}
+// Compilers name their builtins for these differently.
+AVX_512 INLINE Vector512 root_512(Vector512 x) {
+  __asm__("vsqrtps %0, %0" : "+v"(x));
+  return x;
+}
+AVX_512 INLINE Vector512 maximum_512(Vector512 a, Vector512 b) {
+  __asm__("vmaxps %0, %1, %0" : "+v"(b) : "v"(a));
+  return (Vector512)((Mask512)b | (a != a));
+}
+AVX_512 INLINE Vector512 minimum_512(Vector512 a, Vector512 b) {
+  __asm__("vminps %0, %1, %0" : "+v"(b) : "v"(a));
+  return (Vector512)((Mask512)b | (a != a));
 }
 INLINE Vector rectified(Vector x) { return maximum(all(0), x); }
 
