@@ -104,8 +104,9 @@ class ExecutionContext(tff.framework.SyncContext):
         known = dict(zip(program.server_inputs, arguments.server, strict=True))
         known |= program.before(known)
         if any(leaf.phase is Phase.AFTER for leaf in program.flow.result):
-            known |= self._aggregate(program, known, arguments)
-            known |= program.after(known)
+            with program.after.begun(known) as finish:
+                known |= self._aggregate(program, known, arguments)
+                known |= finish(known)
         return values.from_arrays([known[leaf] for leaf in program.flow.result], signature.result)
 
     def _program(self, computation: tff.Computation) -> Program:

@@ -1,19 +1,22 @@
 """Compiles a dataflow into four TensorFlow graphs: before, work, merge and after."""
 
+import concurrent.futures
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_adaptive.runtime import values
+from tff_adaptive.runtime import ahead, values
 from tff_adaptive.runtime.dataflow import Dataflow, Leaf, Phase, Step
 from tff_adaptive.runtime.embedding import node_name
 from tff_adaptive.runtime.graphs import Graph, Runner
 
 Known = dict[Leaf, np.ndarray]
+Names = tuple[str, ...]
 # Gives a graph's `GraphDef`, and the libraries that it needs.
 Finish = Callable[[tf.Graph], tuple[Any, tuple[bytes, ...]]]
 
@@ -48,7 +51,7 @@ class Program:
 
         kept = _earlier(flow.result, Phase.AFTER)
         late = [leaf for leaf in flow.result if leaf.phase is Phase.AFTER and leaf.step]
-        self.after = Stage(kept + fold.total + [each.total for each in secure], late)
+        self.after = LateStage(kept, fold.total + [each.total for each in secure], late)
         wanted = self.broadcast + merge_constants + kept + fold.zero
         wanted += [each.parameter for each in secure] + flow.mask_bounds
         self.before = Stage(self.server_inputs, _unique(leaf for leaf in wanted if leaf.step))
@@ -64,6 +67,31 @@ class Stage:
     def __call__(self, known: Known) -> Known:
         arrays = self._runner([known[leaf] for leaf in self._inputs])
         return dict(zip(self._outputs, arrays, strict=True))
+
+
+class LateStage:
+    """A `Stage` of which some inputs, `awaited`, are the clients' sums."""
+
+    def __init__(self, given: list[Leaf], awaited: list[Leaf], outputs: list[Leaf]) -> None:
+        self._given, self._awaited, self._outputs = given, awaited, outputs
+        graph, (inputs, results) = _built(given + awaited, outputs)
+        early = tuple(ahead.independent_of(graph, inputs[len(given) :] + results))
+        definition = graph.as_graph_def().SerializeToString()
+        self._early = Runner(Graph(definition, inputs[: len(given)], early))
+        self._rest = Runner(Graph(definition, inputs + early, results))
+
+    @contextlib.contextmanager
+    def begun(self, known: Known) -> Iterator[Callable[[Known], Known]]:
+        """Computes what needs no sum on another thread. Yields the function that does the rest."""
+        given = [known[leaf] for leaf in self._given]
+        with concurrent.futures.ThreadPoolExecutor(1, "server") as thread:
+            early = thread.submit(self._early, given).result if self._early.graph.outputs else list
+
+            def finish(sums: Known) -> Known:
+                arrays = self._rest([*given, *(sums[leaf] for leaf in self._awaited), *early()])
+                return dict(zip(self._outputs, arrays, strict=True))
+
+            yield finish
 
 
 def _unique(leaves: Iterable[Leaf]) -> list[Leaf]:
@@ -99,6 +127,13 @@ def _without_unread(broadcast: list[Leaf], work: Graph) -> tuple[list[Leaf], Gra
 
 
 def _graph(inputs: Sequence[Leaf], outputs: Sequence[Leaf], finish: Finish = as_it_is) -> Graph:
+    graph, names = _built(inputs, outputs)
+    definition, libraries = finish(graph)
+    return Graph(definition.SerializeToString(), *names, libraries)
+
+
+def _built(inputs: Sequence[Leaf], outputs: Sequence[Leaf]) -> tuple[tf.Graph, tuple[Names, Names]]:
+    """Returns a graph, and the names of its input and output tensors."""
     with tf.Graph().as_default() as graph:
         placeholders = [_placeholder(leaf.type) for leaf in inputs]
         tensors = {
@@ -116,13 +151,7 @@ def _graph(inputs: Sequence[Leaf], outputs: Sequence[Leaf], finish: Finish = as_
             return built[leaf.step][leaf.index]
 
         results = [_encode(tensor(leaf), leaf.type) for leaf in outputs]
-    definition, libraries = finish(graph)
-    return Graph(
-        definition.SerializeToString(),
-        tuple(placeholder.name for placeholder in placeholders),
-        tuple(result.name for result in results),
-        libraries,
-    )
+    return graph, (tuple(each.name for each in placeholders), tuple(each.name for each in results))
 
 
 def _placeholder(spec: tff.Type) -> tf.Tensor:
