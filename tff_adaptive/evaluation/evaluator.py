@@ -15,6 +15,9 @@ from tff_adaptive.tasks.task import ByExample, Task
 from tff_adaptive.tasks.wiring import WiredModel
 
 _BATCH = 128
+# For a row of features, as a table or a frozen extractor gives. Python's time would dominate.
+_BATCH_OF_ROWS = 1024
+_LONGEST_ROW = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,12 +39,15 @@ class Evaluator:
         self._run = tf.function(run, autograph=False).get_concrete_function(*model.batch_specs)
         self._task, self._metrics = model.task, metrics
         self._label_dtype = model.batch_specs[1].dtype
+        shape = model.batch_specs[0].shape[1:]
+        has_rows = len(shape) == 1 and shape[0] <= _LONGEST_ROW and not model.task.vocabulary
+        self._batch = _BATCH_OF_ROWS if has_rows else _BATCH
 
     def __call__(self, x: np.ndarray, y: np.ndarray) -> Scores:
         """Scores at least one stored example."""
 
         def run(start: int) -> tuple[float, int, ByExample, tuple[tf.Tensor, ...]]:
-            rows = slice(start, start + _BATCH)
+            rows = slice(start, start + self._batch)
             labels = tf.constant(y[rows], self._label_dtype)
             outputs, loss, count = self._run(tf.constant(model_input(x[rows])), labels)
             found = self._task.summarize(y[rows], outputs.numpy())
@@ -51,7 +57,7 @@ class Evaluator:
             metric.keras.reset_state()
         batches, total_loss, total_count = [], 0.0, 0
         with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            for loss, count, found, batch in pool.map(run, range(0, len(y), _BATCH)):
+            for loss, count, found, batch in pool.map(run, range(0, len(y), self._batch)):
                 batches.append(found)
                 total_loss, total_count = total_loss + loss * count, total_count + count
                 for metric in self._metrics:
