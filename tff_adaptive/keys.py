@@ -1,5 +1,6 @@
 """One secret, and from it a key for each use of randomness."""
 
+import functools
 import hmac
 import operator
 
@@ -25,6 +26,7 @@ def generator(key: np.ndarray) -> np.random.Generator:
     return np.random.Generator(np.random.Philox(key=words.astype(np.uint64)))
 
 
+@functools.lru_cache(maxsize=256, typed=True)
 def _encoded(part: str | int) -> bytes:
     # The tag and the length keep ("ab", "c") apart from ("a", "bc"), and 1 from "1".
     if isinstance(part, str):

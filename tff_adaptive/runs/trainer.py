@@ -52,7 +52,7 @@ class ClientInputs:
             y=y,
             shuffle_key=keys.shuffle_key,
             model_key=keys.model_key,
-            ticket=collections.OrderedDict(key=keys.aggregation_key, asked=keys.sampled),
+            ticket=collections.OrderedDict(key=keys.aggregation_key, asked=np.int32(keys.sampled)),
         )
 
 

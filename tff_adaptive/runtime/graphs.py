@@ -50,7 +50,7 @@ class Runner:
     """
 
     def __init__(self, graph: Graph) -> None:
-        self._call = None
+        self.graph, self._call = graph, None
         if not graph.outputs:
             return
         try:
