@@ -10,15 +10,15 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from tff_adaptive import graph_hash, tf_internals
+from tff_adaptive import tf_internals
 from tff_adaptive.errors import UserError
+from tff_adaptive.runtime import executor
 from tff_adaptive.runtime.native import libraries
 
 # On x86-64, C's fenv_t is eight words. The last is MXCSR, which has two bits for denormal numbers.
 _FloatEnvironment = ctypes.c_uint32 * 8
 _FLUSH_DENORMALS = 0x8040
 _LIBM = ctypes.PyDLL("libm.so.6") if platform.machine() == "x86_64" else None
-_SEQUENTIAL = "SINGLE_THREADED_EXECUTOR"
 
 
 def allow_single_threaded_kernels() -> None:
@@ -60,7 +60,7 @@ class Runner:
                 f"A worker cannot run the driver's kernels: {reason}. Use --native_kernels=false."
             ) from None
         definition, config = tf.compat.v1.GraphDef.FromString(graph.definition), _config()
-        _run_ops_in_sequence(definition, config)
+        executor.run_ops_in_sequence(definition, config)
         with tf.Graph().as_default() as imported:
             tf.graph_util.import_graph_def(definition, name="")
         self._session = tf.compat.v1.Session(graph=imported, config=config)
@@ -90,34 +90,7 @@ def _denormals_flushed() -> Iterator[None]:
         _LIBM.fesetenv(before)
 
 
-def _run_ops_in_sequence(graph: tf.compat.v1.GraphDef, config: tf.compat.v1.ConfigProto) -> None:
-    """Has TensorFlow run the ops in one fixed order, with loops and branches as function calls.
-
-    By default it schedules each op as its inputs arrive, which takes longer than a small op does.
-    But only that executor can use a GPU, TensorFlow 1's control flow or XLA's auto-clustering.
-
-    Grappler is turned off too. It takes seconds on a round's graphs, and they run no faster for it.
-    """
-    nodes = list(graph_hash.nodes_of(graph))
-    if (
-        tf.config.get_visible_devices("GPU")
-        or "TF_XLA_FLAGS" in os.environ
-        or any(node.op in ("Switch", "Merge") or "_XlaCompile" in node.attr for node in nodes)
-    ):
-        return
-    config.experimental.executor_type = _SEQUENTIAL
-    config.graph_options.rewrite_options.disable_meta_optimizer = True
-    config.graph_options.optimizer_options.do_function_inlining = True
-    for node in nodes:
-        if "_lower_using_switch_merge" in node.attr:
-            node.attr["_lower_using_switch_merge"].b = False
-        if node.op.endswith("PartitionedCall"):
-            node.attr["executor_type"].s = _SEQUENTIAL.encode()
-            node.attr["config_proto"].s = config.SerializeToString()
-
-
 def _config() -> tf.compat.v1.ConfigProto:
-    # Grappler and the executor keep their defaults, since other settings save under 5%.
     config = tf.compat.v1.ConfigProto(
         inter_op_parallelism_threads=-1,
         intra_op_parallelism_threads=1,
