@@ -30,7 +30,7 @@ IDLE = """
 SOMETIMES_IDLE = """
     workers native_kernels client_column label_column ignore_columns text_column image_shape test_by
     feature_offset feature_scale deployment_population deployment_cohort pixel_range polarity
-    orientation categorical_columns feature_scaling gap_markers categories
+    orientation categorical_columns feature_scaling gap_markers categories bfloat16
 """
 # These take effect in every run that accepts them.
 NEVER_IDLE = """
@@ -82,7 +82,11 @@ def test_exactly_the_typed_flags_without_effect_get_a_warning(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("flags", "idle", "used"),
     [
-        ({"runtime": "tff"}, "workers native_kernels", "gamma clip_norm delta averaging_power"),
+        (
+            {"runtime": "tff"},
+            "workers native_kernels bfloat16",
+            "gamma clip_norm delta averaging_power",
+        ),
         ({"noise_multiplier": 0}, "deployment_population deployment_cohort", "clip_quantile"),
         ({"clipping": "fixed"}, "clip_quantile clip_learning_rate", "clip_norm"),
         ({"algorithm": "fedprox"}, "gamma", "algorithm_args client_optimizer"),

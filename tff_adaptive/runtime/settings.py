@@ -1,4 +1,4 @@
-"""The settings that decide where clients run. They change a result by rounding at most."""
+"""The settings that decide where and how clients run. They change a result by rounding."""
 
 import dataclasses
 import re
@@ -43,6 +43,14 @@ class RuntimeSettings(Settings):
         "change the result by rounding. --runtime=tff never uses them.",
         role=Role.INCIDENTAL,
         needs=[not_with("runtime", "tff")],
+    )
+    bfloat16: bool = setting(
+        False,
+        "Clients compute in bfloat16 the convolutions that no native kernel takes, such as those "
+        "with a stride or a 1x1 filter. Weights, clipping, noise and evaluation keep their "
+        "precision. It needs a processor with AVX512-BF16.",
+        needs=[not_with("runtime", "tff")],
+        since=2,
     )
     feature_cache_mb: int | None = setting(
         None,
