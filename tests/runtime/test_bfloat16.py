@@ -8,6 +8,7 @@ import tff_adaptive
 from tff_adaptive import graph_hash, tf_internals
 from tff_adaptive.errors import UserError
 from tff_adaptive.runtime import bfloat16, local
+from tff_adaptive.runtime.native import libraries
 
 layers = tf.keras.layers
 
@@ -26,16 +27,18 @@ def train(tmp_path):
     images = np.random.default_rng(0).integers(256, size=(60, 8, 8, 1), dtype=np.uint8)
     data = tff_adaptive.Population.from_arrays(images, np.arange(60) % 3, np.arange(60) // 15)
     given = {"data": data, "model": strided, "seed": 1, "rounds": 1, "clients_per_round": 4}
-    given |= {"native_kernels": False, "noise_multiplier": 1.0}
+    given |= {"noise_multiplier": 1.0}
     return lambda name, **flags: tff_adaptive.train(output_dir=tmp_path / name, **given | flags)
 
 
 @pytest.fixture
-def supported():
+def supported(monkeypatch):
+    """On a processor without the instructions, TensorFlow emulates them for this small model."""
     try:
-        bfloat16.check_supported()
-    except UserError as reason:
+        libraries.build([libraries.source_of("op")])
+    except libraries.Unavailable as reason:
         pytest.skip(str(reason))
+    monkeypatch.setattr(bfloat16, "check_supported", lambda: None)
 
 
 def test_an_update_changes_by_bfloat16s_rounding(train, supported):
@@ -69,6 +72,14 @@ def test_it_says_when_it_has_no_effect_and_cannot_change_on_a_resume(train, supp
     assert capsys.readouterr().out.count("--bfloat16 has no effect") == 1
     with pytest.raises(UserError, match="bfloat16"):
         train("run", model="mlp", bfloat16=False, resume=True)
+
+
+def test_the_kernels_cannot_change_what_is_bfloat16(train, supported, monkeypatch):
+    with pytest.raises(UserError, match="needs the native kernels"):
+        train("off", bfloat16=True, native_kernels=False)
+    monkeypatch.setenv("CC", "no-such-compiler")
+    with pytest.raises(UserError, match=r"needs the native kernels: .*no-such-compiler"):
+        train("missing", bfloat16=True)
 
 
 def test_it_is_refused_where_it_would_be_emulated(train, monkeypatch):

@@ -134,6 +134,8 @@ class ExecutionContext(tff.framework.SyncContext):
             try:
                 return rewrite.with_kernels(work)
             except libraries.Unavailable as reason:
+                if self._bfloat16:  # The same noise would then meet much coarser rounding.
+                    raise UserError(f"--bfloat16 needs the native kernels: {reason}.") from None
                 self._native_kernels = False
                 self._say(f"Clients train more slowly, on TensorFlow's own kernels: {reason}.")
         return as_it_is(work)
