@@ -47,6 +47,15 @@ def test_each_client_has_its_own_rows_and_new_variables(calls):
     assert sum_of(square_of_sum, tff.TensorType(np.float32, [None, 2]))(clients[:5]) == 63
 
 
+def test_an_op_that_onednn_replaces_has_the_same_bits(calls, monkeypatch):
+    total = sum_of(lambda rows: tf.nn.softmax(rows)[0], tff.TensorType(np.float32, [None, 300]))
+    clients = list(np.random.default_rng(0).normal(size=(4, 9, 300)).astype(np.float32))
+    together = total(clients)
+    monkeypatch.setattr(blocks, "_FEWEST_IN_A_CALL", 9)
+    np.testing.assert_array_equal(total(clients), together)
+    assert calls == [4]
+
+
 @pytest.mark.parametrize("shape", [None, [None, None], [2, None]])
 def test_arguments_that_cannot_be_joined_take_a_call_each(calls, shape):
     total = sum_of(lambda x: tf.reduce_sum(x), tff.TensorType(np.int32, shape))

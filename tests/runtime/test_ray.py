@@ -149,7 +149,7 @@ def test_blocks_are_begun_only_a_little_ahead_of_the_merge(pool):
 
     with on(Watching()):
         assert total([[1.0]] * 400) == 400
-    assert len(leads) == 80 and max(leads) < 6
+    assert len(leads) == len(blocks.cut(400)) and max(leads) < 6
 
 
 def test_a_killed_worker_changes_nothing_and_each_client_counts_once(pool, said):

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tff_adaptive.runtime.executor import AS_TOP_LEVEL
 from tff_adaptive.runtime.graphs import Graph, Runner
 
 
@@ -85,6 +86,8 @@ def _looped(work: Graph, body: Any, specs: list[tf.TensorSpec], own: slice) -> G
             return i + 1, tf.graph_util.import_graph_def(body, inputs, work.outputs)
 
         shapes = tf.TensorShape([]), [tf.TensorShape(None)] * len(start)
-        _, sums = tf.while_loop(lambda i, _: i < count, one_client, (0, start), shapes, 1)
+        _, sums = tf.while_loop(
+            lambda i, _: i < count, one_client, (0, start), shapes, 1, name=AS_TOP_LEVEL
+        )
     inputs, outputs = (tuple(tensor.name for tensor in side) for side in (fed, sums))
     return Graph(graph.as_graph_def().SerializeToString(), inputs, outputs, work.libraries)

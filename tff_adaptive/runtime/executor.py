@@ -8,6 +8,8 @@ import tensorflow as tf
 
 from tff_adaptive import graph_hash
 
+# A loop of this name gets oneDNN for every op, as a graph's top level does.
+AS_TOP_LEVEL = "as_top_level"
 _SEQUENTIAL = "SINGLE_THREADED_EXECUTOR"
 _BODIES = ("body", "then_branch", "else_branch")
 _FASTER_ON_ONEDNN = ("Conv2D", "Conv3D", "DepthwiseConv2d")
@@ -58,7 +60,7 @@ def _let_onednn_into_bodies(library: Any, nodes: list[Any]) -> None:
 
     callers = {}
     for callee in (node.attr[name].func for node in nodes for name in _BODIES if name in node.attr):
-        if needs_onednn(callee.name):
+        if callee.name.startswith(AS_TOP_LEVEL) or needs_onednn(callee.name):
             body = functions[callee.name]
             body.attr["_noinline"].b = True
             callee.name = f"{callee.name}_called"
