@@ -6,6 +6,7 @@ the hashes of its inputs, and a function from those of its nodes.
 
 import graphlib
 import hashlib
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ _LABELS = ("shared_name", "debug_name", "container", "message", "metadata", "tok
 _STATEFUL_DRAWS = ("Random", "TruncatedNormal", "ParameterizedTruncated", "Multinomial", "Rng")
 _PYTHON_CALLS = ("PyFunc", "EagerPyFunc")
 _FROM_OUTSIDE = (*_PYTHON_CALLS, "Timestamp", "ReadFile", "Stateful")
+_blocks: dict[int, Any] = {}
 
 
 def graph_sha256(graph: tf.compat.v1.GraphDef, results: Sequence[str] = ()) -> str:
@@ -23,9 +25,18 @@ def graph_sha256(graph: tf.compat.v1.GraphDef, results: Sequence[str] = ()) -> s
     return _Hasher(graph.library).of_nodes(graph.node, {}, results)
 
 
+def building_block(computation: Any) -> Any:
+    """Returns a TFF computation's syntax tree. It is slow to build, and so is kept."""
+    key = id(computation)  # Hashing a computation serializes it.
+    if key not in _blocks:
+        _blocks[key] = computation.to_building_block()
+        weakref.finalize(computation, _blocks.pop, key)
+    return _blocks[key]
+
+
 def graphs_of(computation: Any) -> Iterator[tf.compat.v1.GraphDef]:
     """Yields the TensorFlow graphs in a TFF computation, in order."""
-    pending = [computation.to_building_block()]
+    pending = [building_block(computation)]
     while pending:
         block = pending.pop()
         pending += reversed(list(block.children()))

@@ -3,6 +3,8 @@
 Keras multiplies by the input kernel in every time step, and adds up both kernels' gradients step
 by step. With a batch of a few examples, those passes over the weights take most of the time. Here
 the loops hold only the recurrence, and the rest is one product over all steps.
+
+This graph is part of a model's fingerprint, so a change to it needs a way to resume stored runs.
 """
 
 from collections.abc import Callable

@@ -9,6 +9,7 @@ verified. Real clients are known by their names, unless the data shows otherwise
 import collections
 import dataclasses
 import hashlib
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ from tff_adaptive.runs import folder
 from tff_adaptive.user_code import FROM_PYTHON
 
 _MARKS = 200
+# Each example's hash, which a sweep's trials would otherwise all compute again.
+_HASHES = weakref.WeakKeyDictionary[Population, np.ndarray]()
 # Tables of few distinct rows share some by coincidence.
 _COINCIDENT_SHARE = 0.05
 REGROUPED_NOTE = (
@@ -58,9 +61,11 @@ class Division:
     def __init__(self, population: Population, settings: DataSettings) -> None:
         splits = [split for split in population.splits.values() if len(split)]
         self.train_ids = population.train.ids
-        self._hashes = np.concatenate(
-            [ordering.input_hashes(split.x, population.categories) for split in splits]
-        )
+        if population not in _HASHES:
+            _HASHES[population] = np.concatenate(
+                [ordering.input_hashes(split.x, population.categories) for split in splits]
+            )
+        self._hashes = _HASHES[population]
         self._names, owners = np.unique(
             np.concatenate([split.ids for split in splits]), return_inverse=True
         )

@@ -16,6 +16,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_adaptive.graph_hash import building_block
 from tff_adaptive.runtime import embedding
 from tff_adaptive.runtime.errors import UnsupportedComputation
 from tff_adaptive.runtime.values import leaf_types
@@ -110,7 +111,7 @@ class Dataflow:
         spec = computation.type_signature.parameter
         argument = None if spec is None else _fed(spec, Phase.BEFORE)
         self.parameter = flatten(argument)
-        self.result = flatten(self._read(computation.to_building_block(), {})(argument))
+        self.result = flatten(self._read(building_block(computation), {})(argument))
 
     def _read(self, block: Any, scope: dict[str, Any]) -> Any:
         blocks = tff.framework
