@@ -1,10 +1,13 @@
 """Writing files so that a crash or a full disk never leaves half of one."""
 
 import contextlib
+import ctypes
 import os
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
+
+_MFD_CLOEXEC = 1
 
 
 @contextlib.contextmanager
@@ -30,6 +33,14 @@ def write_text(path: Path, text: str, mode: int = 0o666) -> None:
     """Replaces `path` with `text` in one step."""
     with replacing(path, mode) as temporary:
         temporary.write_text(text, encoding="utf-8", errors="surrogateescape")
+
+
+def memory_file(name: str) -> int:
+    """Returns the descriptor of a file in memory. conda-forge's Python lacks `os.memfd_create`."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _sync(path: Path) -> None:

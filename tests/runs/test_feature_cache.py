@@ -53,8 +53,8 @@ def test_runs_share_features_and_the_budget_changes_no_bit(tmp_path, monkeypatch
 
     monkeypatch.setattr(features, "extract", counted)
     first, *others = run(), run(), run(feature_cache_mb=1)
-    # A megabyte holds one client and the last 72 test examples. The rest runs in every round.
-    assert counts == [800, 0, 222 + 3 * (800 - 222)]
+    # A megabyte holds one client. The rest runs in every round.
+    assert counts == [800, 0, 150 + 3 * (800 - 150)]
     for other in others:
         assert other.summary["test_loss"] == first.summary["test_loss"]
         for mine, theirs in zip(other.model.get_weights(), first.model.get_weights(), strict=True):

@@ -54,6 +54,26 @@ def test_one_process_outlives_a_failure_and_its_runs_repeat(
     assert again.summary["weights_sha256"] == summary["weights_sha256"]
 
 
+def test_two_processes_share_features_and_train_as_one_run_does(
+    sweep, table, out, charts, tmp_path
+):
+    from tff_adaptive import train
+    from tff_adaptive.cli.train import parse_flags
+
+    sweep(*QUICK, "--rounds=2", "--model=fixed_cnn", "--seeds=1,2", "--workers=2")
+    run = out / table("trials")[-1]["folder"]
+    again = train(**parse_flags([f"--flagfile={run}/flags.txt"]), seed=2, output_dir=tmp_path / "b")
+    summary = json.loads((run / "summary.json").read_text())
+    for name in ("weights_sha256", "test_loss"):
+        assert again.summary[name] == summary[name]
+
+
+def test_bad_data_is_refused_before_any_trial_and_leaves_no_process(sweep, out, tmp_path):
+    with pytest.raises(UserError, match=r"missing\.npz"):
+        sweep(f"--data={tmp_path / 'missing.npz'}", "--workers=1")
+    assert not out.exists() and not multiprocessing.active_children()
+
+
 def test_a_killed_process_costs_only_its_own_trial(tmp_path):
     pool = processes.Processes(1, startup.prepare)
     try:

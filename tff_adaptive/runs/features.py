@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import hashlib
 import os
 import weakref
 from collections.abc import Hashable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,8 @@ from tff_adaptive.learning.traced import function_sha256
 from tff_adaptive.models.fingerprint import weights_sha256
 from tff_adaptive.runtime.features import FeatureCache, Features
 from tff_adaptive.runtime.graphs import Graph
-from tff_adaptive.runtime.settings import RuntimeSettings
+from tff_adaptive.runtime.settings import SHARING, RuntimeSettings
+from tff_adaptive.runtime.shared_features import SharedFeatureCache
 
 # The last extractor's hash and cache. Features are as secret as the data, and go when it does.
 _CACHES = weakref.WeakKeyDictionary[Population, tuple[str, FeatureCache]]()
@@ -49,8 +52,13 @@ class FrozenFeatures:
         sha256 = function_sha256(self._extractor, weights) + weights_sha256(weights)
         known, cache = _CACHES.get(self._population, (None, None))
         if cache is None or known != sha256 or cache.budget != _budget(self._settings):
-            shape = tuple(self._extractor.output_shapes[1:])
-            cache = FeatureCache(self._graph(), shape, _budget(self._settings))
+            made = self._graph(), tuple(self._extractor.output_shapes[1:]), _budget(self._settings)
+            if sharing := os.environ.get(SHARING):
+                processes, folder = sharing.split(":", 1)
+                name = hashlib.sha256((sha256 + self._population.sha256).encode()).hexdigest()
+                cache = SharedFeatureCache(*made, Path(folder) / name, int(processes))
+            else:
+                cache = FeatureCache(*made)
             _CACHES[self._population] = sha256, cache
         return cache
 
@@ -63,8 +71,8 @@ class FrozenFeatures:
 
 
 def cached_bytes() -> int:
-    """Returns the size of all the features that this process keeps."""
-    return sum(cache.size for _, cache in _CACHES.values())
+    """Returns the size of all the features in this process's own memory."""
+    return sum(cache.size for _, cache in _CACHES.values() if type(cache) is FeatureCache)
 
 
 def _budget(settings: RuntimeSettings) -> int:

@@ -6,6 +6,9 @@ import re
 from tff_adaptive.errors import UserError
 from tff_adaptive.settings import Role, Settings, not_with, setting
 
+# A sweep's processes find here their count, a colon, and the folder that leads to shared features.
+SHARING = "_TFF_ADAPTIVE_SHARING"
+
 
 @dataclasses.dataclass(frozen=True)
 class RuntimeSettings(Settings):

@@ -1,10 +1,12 @@
 """The three things that the command does: run a sweep, redraw one, and compare existing runs."""
 
+import contextlib
 import functools
 import shlex
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
+from tff_adaptive.datasets.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.runs import folder, typed_flags
 from tff_adaptive.runs.config import Config
@@ -32,7 +34,28 @@ def run_sweep(
     `typed` are the flags to warn about if no trial uses them. `prepare` is a module's
     function that readies a new process for TensorFlow.
     """
-    facts = functools.cache(store.data_facts)
+    open_pool = functools.partial(_pool, settings, prepare)
+    is_new = not (settings.output_dir and Path(settings.output_dir).expanduser().exists())
+    if not is_new or settings.runtime != "local" or settings.dry_run:
+        return _run(sweep, settings, typed, open_pool, store.data_facts, say)
+    # Every trial is still to run, so their processes can start before the data is checked.
+    with contextlib.closing(open_pool()) as pool:
+        read: Callable[[DataSettings], store.DataFacts] = store.data_facts
+        if isinstance(pool, Processes):
+            pool.warm_up(sum(running.count_trials(sweep)))
+            read = pool.data_facts
+        return _run(sweep, settings, typed, lambda: pool, read, say)
+
+
+def _run(
+    sweep: Sweep,
+    settings: SweepSettings,
+    typed: Collection[str],
+    open_pool: Callable[[], running.Pool],
+    read: Callable[[DataSettings], store.DataFacts],
+    say: Say,
+) -> bool:
+    facts = functools.cache(read)
     sweep = store.with_names(sweep, facts)
     configs = [Config.from_flags(one.flags) for arm in sweep.arms for one in arm.configurations]
     unused = [
@@ -53,7 +76,7 @@ def run_sweep(
         store.write_sweep(root, sweep)
         say(f"Trials in all: {sum(counts)}, in {root / store.TRIALS}.")
         try:
-            running.run_trials(root, sweep, functools.partial(_pool, settings, prepare), say)
+            running.run_trials(root, sweep, open_pool, say)
         except KeyboardInterrupt:
             place = shlex.quote(str(root))
             raise KeyboardInterrupt(f"Continue with --resume --output_dir={place}") from None

@@ -1,18 +1,24 @@
 """Runs trials in long-lived processes on this machine."""
 
 import concurrent.futures
+import contextlib
 import ctypes
 import functools
+import importlib
 import multiprocessing
 import os
 import signal
-from collections.abc import Callable, Mapping
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import pebble
 
 from tff_adaptive.datasets.load import load_population
+from tff_adaptive.datasets.settings import DataSettings
+from tff_adaptive.errors import UserError
+from tff_adaptive.runtime.settings import SHARING
 from tff_adaptive.runtime.signals import interruptible
 from tff_adaptive.sweep import store
 from tff_adaptive.sweep.worker import ONE_THREAD, Worker
@@ -24,7 +30,7 @@ _worker = functools.cache(Worker)
 
 
 class Processes:
-    """Starts a process only when a trial needs one. Each calls `prepare` before TensorFlow loads.
+    """Starts processes as trials need them. Each calls `prepare` before TensorFlow loads.
 
     Each process is a pool of its own, so that it can be replaced without disturbing the others.
     """
@@ -34,14 +40,32 @@ class Processes:
         self._prepare = prepare
         self._idle: list[pebble.ProcessPool] = []
         self._busy: dict[concurrent.futures.Future, tuple[Path, pebble.ProcessPool]] = {}
+        self._folder = tempfile.TemporaryDirectory(prefix="sweep-")
         pebble.CONSTS.term_timeout = _SECONDS_TO_SAVE
 
+    def warm_up(self, trials: int) -> None:
+        """Starts as many processes as `trials` can use. All but the last import TensorFlow."""
+        self._idle = [self._new_pool() for _ in range(max(min(trials, self.size), 1))]
+        for pool in self._idle[:-1]:
+            pool.schedule(_import_libraries)
+
+    def data_facts(self, settings: DataSettings) -> store.DataFacts:
+        """Has the last process of `warm_up` read the data, which it then keeps for its trials."""
+        try:
+            return self._idle[-1].schedule(_data_facts, [settings]).result()
+        except (pebble.ProcessExpired, concurrent.futures.BrokenExecutor) as death:
+            raise UserError(
+                f"The process that read --data={settings.data} ended early, perhaps for lack of "
+                f"memory: {death}"
+            ) from None
+
+    def _new_pool(self) -> pebble.ProcessPool:
+        spawn: Any = multiprocessing.get_context("spawn")
+        arguments = [self._prepare, self.size, self._folder.name]
+        return pebble.ProcessPool(1, 0, _initialize, arguments, spawn)
+
     def start(self, path: Path, flags: Mapping[str, Any]) -> None:
-        if self._idle:
-            pool = self._idle.pop()
-        else:
-            spawn: Any = multiprocessing.get_context("spawn")
-            pool = pebble.ProcessPool(1, 0, _initialize, [self._prepare], spawn)
+        pool = self._idle.pop() if self._idle else self._new_pool()
         if pool.active:
             self._busy[pool.schedule(_train, [path, dict(flags)])] = path, pool
         else:  # Its process was killed between two trials.
@@ -69,6 +93,7 @@ class Processes:
         """Ends every process. Those in a trial save it first."""
         with concurrent.futures.ThreadPoolExecutor(self.size) as threads:
             list(threads.map(_stop, [*self._idle, *(pool for _, pool in self._busy.values())]))
+        self._folder.cleanup()
 
 
 def _stop(pool: pebble.ProcessPool) -> None:
@@ -85,17 +110,33 @@ def _cause_of_death(code: int | None) -> str:
     return f"Its process was ended by signal {-code} ({signal.strsignal(-code)}).{advice}"
 
 
-def _initialize(prepare: Callable[[], None]) -> None:
+def _initialize(prepare: Callable[[], None], size: int, folder: str) -> None:
     # A hang-up reaches all of a terminal's processes, as Ctrl-C does. The parent sends SIGTERM.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
-    os.environ.update(ONE_THREAD | os.environ)
+    tempfile.tempdir = folder  # The process ends by a signal, and would leave its files behind.
+    os.environ.update(ONE_THREAD | os.environ | {SHARING: f"{size}:{folder}"})
     prepare()
 
 
+def _import_libraries() -> None:
+    importlib.import_module("tff_adaptive.runs.loop")
+
+
+def _data_facts(settings: DataSettings) -> store.DataFacts:
+    with _ending_on_interrupt():
+        return store.data_facts(settings, _load)
+
+
 def _train(path: Path, flags: Mapping[str, Any]) -> tuple[str, bool]:
+    with _ending_on_interrupt():
+        return _worker().train(path, flags, _load), _worker().needs_restart
+
+
+@contextlib.contextmanager
+def _ending_on_interrupt() -> Iterator[None]:
     try:
         with interruptible():
-            return _worker().train(path, flags, _load), _worker().needs_restart
+            yield
     except (KeyboardInterrupt, SystemExit) as end:  # Pebble would pass either to the parent.
         os._exit(1 if isinstance(end, SystemExit) else 128 + signal.SIGTERM)

@@ -35,8 +35,10 @@ class DataFacts(NamedTuple):
     outline: Population
 
 
-def data_facts(settings: DataSettings) -> DataFacts:
-    population = load_population(settings)
+def data_facts(
+    settings: DataSettings, load: Callable[[DataSettings], Population] = load_population
+) -> DataFacts:
+    population = load(settings)
     train = population.train
     empty = Clients(*(np.array(a[:0]) for a in (train.x, train.y, train.offsets, train.ids)))
     outline = dataclasses.replace(population, train=empty, test=empty, validation=None)

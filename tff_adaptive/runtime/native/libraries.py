@@ -18,6 +18,8 @@ from pathlib import Path
 
 import tensorflow as tf
 
+from tff_adaptive.files import memory_file
+
 _SOURCES = Path(__file__).with_name("c")
 # One instruction set, and no fusing but what the source asks for, so that all machines agree.
 _FLAGS = (
@@ -30,7 +32,6 @@ _FLAGS = (
     "-shared",
     "-fPIC",
 )
-_MFD_CLOEXEC = 1
 _loaded: set[bytes] = set()
 _loading = threading.Lock()
 _compiling = threading.Lock()
@@ -85,21 +86,13 @@ def load(libraries: Iterable[bytes]) -> None:
 
 def _open(library: bytes) -> None:
     """Loads from memory, since the temporary folder may forbid running what it holds."""
-    with open(_memory_file(), "wb") as file, tempfile.TemporaryDirectory() as folder:
+    with open(memory_file("kernels"), "wb") as file, tempfile.TemporaryDirectory() as folder:
         file.write(library)
         file.flush()
         # The loader knows a library by its path, and the descriptor's number will be used again.
         link = Path(folder) / f"{len(_loaded)}.so"
         link.symlink_to(f"/proc/self/fd/{file.fileno()}")
         ctypes.CDLL(str(link), ctypes.RTLD_GLOBAL)
-
-
-def _memory_file() -> int:
-    """Returns the descriptor of a file in memory. conda-forge's Python lacks `os.memfd_create`."""
-    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"kernels", _MFD_CLOEXEC)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return descriptor
 
 
 @functools.cache
