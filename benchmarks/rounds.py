@@ -27,6 +27,7 @@ TUNING = {
     "TF_ENABLE_ONEDNN_OPTS": "1",
     "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
     "MALLOC_TRIM_THRESHOLD_": str(512 * 2**20),
+    "MALLOC_ARENA_MAX": "4096",
 }
 
 

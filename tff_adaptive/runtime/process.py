@@ -7,6 +7,7 @@ import os
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
 _MIB = 2**20
 
 
@@ -17,21 +18,23 @@ def tune_process() -> None:
     """
     # By default, TensorFlow turns oneDNN on only on some recent server processors.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-    _keep_freed_memory()
+    _tune_malloc()
     # Importing TensorFlow and tracing make millions of lasting objects. At Python's default of 700,
     # looking for cycles among them takes a third of the time.
     gc.set_threshold(100_000, 20)
 
 
-def _keep_freed_memory() -> None:
+def _tune_malloc() -> None:
     """Every step frees and allocates the same buffers. Keeping them avoids page faults.
 
-    Transparent huge pages save nothing more.
+    Transparent huge pages save nothing more. TensorFlow's idle threads use up glibc's 8 arenas a
+    core, so that two clients' threads could share one and wait for its lock.
     """
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     for name, parameter, size in (
         ("MALLOC_MMAP_THRESHOLD_", _M_MMAP_THRESHOLD, 32 * _MIB),  # The most that glibc allows.
         ("MALLOC_TRIM_THRESHOLD_", _M_TRIM_THRESHOLD, 512 * _MIB),
+        ("MALLOC_ARENA_MAX", _M_ARENA_MAX, 4096),
     ):
         if mallopt and name not in os.environ:
             mallopt(parameter, size)
