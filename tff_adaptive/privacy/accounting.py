@@ -106,6 +106,10 @@ class Accountant:
 
     def epsilon(self, charge: Charge) -> float:
         """Returns epsilon, rounded up. It may be infinite."""
+        events = (dp_accounting.SelfComposedDpEvent(step.event, n) for step, n in _steps(charge))
+        return _remembered_epsilon(self, dataclasses.replace(charge, events=tuple(events)))
+
+    def _epsilon(self, charge: Charge) -> float:
         delta, failure = self.delta - charge.delta, charge.failure_probability
         if delta <= 0:
             return math.inf
@@ -143,6 +147,10 @@ class Accountant:
         )
         parts = [_pld(step, interval).self_compose(count) for step, count in steps]
         return functools.reduce(lambda a, b: a.compose(b), parts).get_epsilon_for_delta
+
+
+# A sweep's trials ask for the same values. Unfolded events can be hashed.
+_remembered_epsilon = functools.lru_cache(maxsize=4096)(Accountant._epsilon)
 
 
 def zcdp(charge: Charge) -> float | None:
