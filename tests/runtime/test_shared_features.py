@@ -1,16 +1,18 @@
 """Features that one process of a sweep computes reach the others, bit for bit."""
 
+import concurrent.futures
 import os
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
 
-from tff_adaptive.runtime import graphs
+from tff_adaptive.runtime import features, graphs
 from tff_adaptive.runtime.shared_features import SharedFeatureCache
 
-ENTRY = 10 * 3 * 4 + 512
+ENTRY = 128 + 512  # Ten rows, aligned, and what holds them.
 
 
 @pytest.fixture
@@ -35,6 +37,20 @@ def test_each_cache_reads_what_any_has_kept_under_the_same_name(cache):
             np.testing.assert_array_equal(reader.kept(key), rows(seed, 1 + seed % 7))
         assert reader.kept(20) is None
     assert stranger.kept(0) is None
+
+
+def test_features_that_two_need_at_once_are_computed_once(cache, monkeypatch):
+    calls = []
+
+    def extract(runner, x, shape):
+        calls.append(time.sleep(0.05))
+        return 2 * x
+
+    monkeypatch.setattr(features, "extract", extract)
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(lambda each: each.get(0, rows(0)), [cache(), cache()]))
+    np.testing.assert_array_equal(found, [2 * rows(0)] * 2)
+    assert len(calls) == 1
 
 
 def test_processes_keep_to_their_budgets_even_when_they_are_replaced(cache):

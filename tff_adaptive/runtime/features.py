@@ -18,14 +18,14 @@ _LARGEST_IN_MEMORY = 2**28
 # What Python needs to hold an entry, which counts when there are a million small ones.
 _ENTRY_BYTES = 512
 # TensorFlow copies an array that starts anywhere else.
-_ALIGNMENT = 64
+ALIGNMENT = 64
 # Kept features lie in arrays of this size, which NumPy backs with huge pages.
 _SLAB = 2**25
 
 
 def extract(runner: Runner, x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Returns the float32 features of `x`, each of `shape`. Their bits depend on `x` alone."""
-    features = allocate((len(x), *shape))
+    features = _allocate((len(x), *shape))
     for start in range(0, len(x), _CHUNK):
         rows = x[start : start + _CHUNK]
         (found,) = runner([_padded(rows)])
@@ -43,14 +43,13 @@ def _padded(rows: np.ndarray) -> np.ndarray:
     return rows.take(np.arange(len(rows) + missing), axis=0, mode="clip") if missing else rows
 
 
-def allocate(shape: tuple[int, ...]) -> np.ndarray:
-    """Returns an uninitialised float32 array that TensorFlow can read in place."""
+def _allocate(shape: tuple[int, ...]) -> np.ndarray:
     size = 4 * math.prod(shape)
     if size > _LARGEST_IN_MEMORY:
         with tempfile.TemporaryFile() as file:
             return np.memmap(file, np.float32, "w+", shape=shape)
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, np.float32, memory.data, -memory.ctypes.data % _ALIGNMENT)
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, np.float32, memory.data, -memory.ctypes.data % ALIGNMENT)
 
 
 class FeatureCache:
@@ -100,11 +99,11 @@ class FeatureCache:
 
     def _place_for(self, features: np.ndarray) -> np.ndarray:
         if features.nbytes > _SLAB // 16:  # It could leave much of a slab empty.
-            return allocate(features.shape)
+            return _allocate(features.shape)
         if features.size > len(self._unused):
-            self._unused = allocate((_SLAB // 4,))
+            self._unused = _allocate((_SLAB // 4,))
         place = self._unused[: features.size].reshape(features.shape)
-        self._unused = self._unused[features.size + -features.size % (_ALIGNMENT // 4) :]
+        self._unused = self._unused[features.size + -features.size % (ALIGNMENT // 4) :]
         return place
 
     def _cost(self, examples: int) -> int:

@@ -7,6 +7,8 @@ entry is a header and then the features. Entries are only appended, under a lock
 import contextlib
 import fcntl
 import hashlib
+import math
+import mmap
 import os
 import struct
 import weakref
@@ -15,12 +17,13 @@ from pathlib import Path
 
 import numpy as np
 
+from tff_adaptive import limits
 from tff_adaptive.files import memory_file
-from tff_adaptive.runtime.features import FeatureCache, allocate
+from tff_adaptive.runtime.features import ALIGNMENT, FeatureCache
 from tff_adaptive.runtime.graphs import Graph
 
 # A hash of the key, and the number of examples. It is written last, so a killed writer leaves none.
-_HEADER = struct.Struct("32sq")
+_HEADER = struct.Struct(f"32sq{ALIGNMENT - 40}x")
 
 
 class SharedFeatureCache(FeatureCache):
@@ -35,11 +38,21 @@ class SharedFeatureCache(FeatureCache):
         self, graph: Graph, shape: tuple[int, ...], budget: int, link: Path, processes: int
     ) -> None:
         super().__init__(graph, shape, budget)
-        self._joint_budget = budget * processes
-        self._file = _open(link)
+        self._link = link
+        self._file = _open(link, min(budget * processes, limits.memory()) + _HEADER.size)
         weakref.finalize(self, os.close, self._file)
+        self._memory = mmap.mmap(self._file, 0, prot=mmap.PROT_READ)
         self._places: dict[bytes, tuple[int, int]] = {}
         self._end = 0
+
+    def get(self, key: Hashable, x: np.ndarray) -> np.ndarray:
+        if (features := self.kept(key)) is not None:
+            return features
+        if not self.has_room(len(x)):
+            return super().get(key, x)
+        # Trials that began together need the same features at the same moment. One computes them.
+        with _locked(self._link.with_name(f"computing-{_name(key)[0]}")):
+            return super().get(key, x)
 
     def kept(self, key: Hashable) -> np.ndarray | None:
         name = _name(key)
@@ -48,25 +61,23 @@ class SharedFeatureCache(FeatureCache):
                 if name not in self._places:
                     return None
         start, examples = self._places[name]
-        features = allocate((examples, *self.shape))
-        os.preadv(self._file, [features.data], start)
-        return features
+        return np.ndarray((examples, *self.shape), np.float32, self._memory, start)
 
     def has_room(self, examples: int) -> bool:
         joint_size = self._end + len(self._places) * (self._cost(0) - _HEADER.size)
-        return (
-            super().has_room(examples) and joint_size + self._cost(examples) <= self._joint_budget
-        )
+        room = len(self._memory) - _HEADER.size - joint_size
+        return super().has_room(examples) and self._cost(examples) <= room
 
     def keep(self, key: Hashable, features: np.ndarray) -> None:
         with self._up_to_date():
             fits = self.has_room(len(features)) and 0 < features.nbytes < 2**30  # For one write.
             if fits and _name(key) not in self._places:
                 self.size += self._cost(len(features))
-                start = self._end + _HEADER.size
                 # Zeros for the next header, where a killed writer may have left its features.
-                parts = [np.ascontiguousarray(features).data, memoryview(bytes(_HEADER.size))]
-                if os.pwritev(self._file, parts, start) == features.nbytes + _HEADER.size:
+                zeros = memoryview(bytes(-features.nbytes % ALIGNMENT + _HEADER.size))
+                parts = [np.ascontiguousarray(features).data, zeros]
+                written = os.pwritev(self._file, parts, self._end + _HEADER.size)
+                if written == features.nbytes + len(zeros):
                     os.pwrite(self._file, _HEADER.pack(_name(key), len(features)), self._end)
 
     @contextlib.contextmanager
@@ -78,24 +89,32 @@ class SharedFeatureCache(FeatureCache):
                 while any(header := os.pread(self._file, _HEADER.size, self._end)):
                     name, examples = _HEADER.unpack(header)
                     self._places[name] = self._end + _HEADER.size, examples
-                    self._end += _HEADER.size + 4 * examples * int(np.prod(self.shape))
+                    size = 4 * examples * math.prod(self.shape)
+                    self._end += _HEADER.size + size + -size % ALIGNMENT
                 yield
             finally:
                 fcntl.flock(self._file, fcntl.LOCK_UN)
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    with open(path, "wb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def _name(key: Hashable) -> bytes:
     return hashlib.sha256(repr(key).encode()).digest()
 
 
-def _open(link: Path) -> int:
+def _open(link: Path, size: int) -> int:
     """Opens the file that a living process has under this name, or else a new one."""
-    with open(link.with_name("lock"), "wb") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with _locked(link.with_name("opening")):
         found = (_follow(each, link.name) for each in link.parent.glob(f"{link.name}.*"))
         file = next((each for each in found if each is not None), None)
         if file is None:
             file = memory_file(link.name)
+            os.ftruncate(file, size)  # Only what is written takes memory.
         own = link.with_suffix(f".{os.getpid()}-{file}")
         own.unlink(missing_ok=True)
         own.symlink_to(f"/proc/{os.getpid()}/fd/{file}")

@@ -58,7 +58,8 @@ class Worker:
         if "keras" in sys.modules:
             sys.modules["keras"].backend.clear_session()
         gc.collect()
-        size = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        resident, shared = map(int, Path("/proc/self/statm").read_text().split()[1:3])
+        size = (resident - shared) * os.sysconf("SC_PAGE_SIZE")
         if "tff_adaptive.runs.features" in sys.modules:  # They have a budget of their own.
             size -= sys.modules["tff_adaptive.runs.features"].cached_bytes()
         if self._first_size is None:
