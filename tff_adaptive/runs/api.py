@@ -69,11 +69,13 @@ def train_with(
     callback: Callable[[dict[str, Any]], object] | None = None,
     verbose: bool = True,
     after_imports: Callable[[], None] = lambda: None,
+    known_to_save: bool = False,
 ) -> Result:
     """Does `train`, and asks `load` for the data that the flags name.
 
     So a caller that already holds the data need not read it again, and flags.txt still names it.
     `typed` are the flags to warn about if they have no effect. By default that is all of them.
+    With `known_to_save`, the model is not saved once before training to see that it can be.
     """
     given, population, objects = without_objects(flags)
     # A resumed run is checked against its stored settings, not against the defaults.
@@ -109,7 +111,10 @@ def train_with(
             console.say(line)
         trainer = Trainer(ready)
         stack.enter_context(trainer.running(console.say))
-        summary = Loop(path, ready, trainer, console).run(callback)
+        loop = Loop(path, ready, trainer, console)
+        if not known_to_save:
+            loop.try_saving()
+        summary = loop.run(callback)
     for line in messages.conclusion(ready.task, summary, path):
         console.say(line)
     return Result(summary, path, ready.model)

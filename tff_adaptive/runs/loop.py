@@ -69,8 +69,11 @@ class Loop:
         earlier = logs.read_log(self._metrics.path)
         self._board = Board(path / folder.TENSORBOARD, setup.record.flags, plan.is_private, earlier)
         _assign(setup.model, self._progress)  # Features come from the checkpoint's frozen weights.
-        if not (path / folder.MODEL).exists():
-            self._export()  # A model that cannot be saved should fail now, not after training.
+
+    def try_saving(self) -> None:
+        """A model that cannot be saved should fail now, not after training."""
+        if not (self._path / folder.MODEL).exists():
+            self._export()
 
     def run(self, callback: Callback | None) -> dict[str, Any]:
         """Trains to the end and returns the summary."""

@@ -28,6 +28,7 @@ class Worker:
     def __init__(self) -> None:
         self.needs_restart = False
         self._first_size: int | None = None
+        self._saved_models: set[str | None] = set()
         # tqdm's own lock is a system semaphore, which a killed process would leave behind.
         tqdm.tqdm.set_lock(threading.RLock())
 
@@ -43,7 +44,10 @@ class Worker:
         error = ""
         with _output_to(path / store.LOG):
             try:
-                api.train_with(load, flags, callback=callback)
+                model = flags.get("model")
+                known = model in self._saved_models
+                api.train_with(load, flags, callback=callback, known_to_save=known)
+                self._saved_models.add(model)
             except UserError as mistake:
                 error = str(mistake)
                 print(f"Error: {error}")
