@@ -1,5 +1,6 @@
 """X25519 key agreement, and the keys and commitments that HKDF-SHA-256 derives."""
 
+import functools
 from collections.abc import Iterable
 
 from cryptography.hazmat.primitives import hashes
@@ -23,8 +24,12 @@ def public_bytes(key: X25519PrivateKey) -> bytes:
 
 def agree(key: X25519PrivateKey, their_public_key: bytes) -> bytes:
     """Returns the AES key that both ends of an edge arrive at."""
-    shared = key.exchange(X25519PublicKey.from_public_bytes(their_public_key))
-    return _derive(shared, b"edge", _AES_KEY_BYTES)
+    return _derive(key.exchange(_public_key(their_public_key)), b"edge", _AES_KEY_BYTES)
+
+
+@functools.lru_cache(maxsize=4096)  # Each of a client's neighbours reads its keys.
+def _public_key(sent: bytes) -> X25519PublicKey:
+    return X25519PublicKey.from_public_bytes(sent)
 
 
 class Agreements:

@@ -16,6 +16,8 @@ MAX_MODULUS = 2**62
 _PIECE_BYTES = 2**18
 _ZEROS = memoryview(bytes(_PIECE_BYTES))
 _AES_BLOCK_BYTES = 16
+# A seed keys one stream only, so the counter can start at zero.
+_COUNTER = modes.CTR(bytes(_AES_BLOCK_BYTES))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,8 +61,7 @@ class Layout:
             for start in range(0, total.size, _PIECE_BYTES // total.itemsize)
         ]
         for seed, adding in seeds:
-            # A seed keys one stream only, so the counter can start at zero.
-            stream = Cipher(algorithms.AES(seed), modes.CTR(bytes(_AES_BLOCK_BYTES))).encryptor()
+            stream = Cipher(algorithms.AES(seed), _COUNTER).encryptor()
             for piece, modulus in pieces:
                 if _is_power_of_two(modulus):
                     # The modulus divides the word's range, so overflow is harmless.
