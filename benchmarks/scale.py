@@ -88,6 +88,18 @@ def cohort(given: argparse.Namespace, folder: Path) -> None:
     reporting.print_table("`mlp`, 20 examples a client:", header, rows)
 
 
+def small(given: argparse.Namespace, folder: Path) -> None:
+    size, rng = max(given.cohorts), np.random.default_rng(0)
+    x, owners = rng.normal(size=(12 * size, 20)).astype(np.float32), np.arange(12 * size) // 12
+    np.savez(folder / "small.npz", features=x, labels=x[:, :2].argmax(1), client_ids=owners)
+    flags = [f"--data={folder / 'small.npz'}", "--noise_multiplier=1", "--eval_every=0"]
+    flags += [f"--model={reporting.ROOT}/benchmarks/studies/features.py:linear", "--rounds=10"]
+    run = train(*flags, "--sampling=fixed", f"--clients_per_round={size}")
+    row = [f"{size:,}", f"{run.round_seconds:.3f}", f"{1000 * run.round_seconds / size:.2f}"]
+    header = ["clients a round", "seconds a round", "ms a client"]
+    reporting.print_table("A linear model, 12 rows of 20 numbers a client:", header, [row])
+
+
 def length(given: argparse.Namespace, folder: Path) -> None:
     run = train(*PRIVATE_MLP, "--clients_per_round=10", f"--rounds={given.rounds}")
     rows = []
@@ -117,20 +129,6 @@ def population(given: argparse.Namespace, folder: Path) -> None:
     reporting.print_table("`mlp`, 100 clients a round, each with four 12x12 images:", header, rows)
 
 
-def masks(given: argparse.Namespace, folder: Path) -> None:
-    flags = [write_images(folder / "masks.npz", 500, 100, 28), "--secure_aggregation"]
-    flags += ["--sampling=fixed", "--clients_per_round=120", "--rounds=6", "--epsilon=2"]
-    rows = []
-    for model in ("fixed_cnn", "mlp"):
-        plain, *masked = (
-            train(*flags, f"--model={model}", choice).round_seconds
-            for choice in ("--skip_masks", "--max_dropout_fraction=0", "--max_dropout_fraction=0.1")
-        )
-        rows.append([model, f"{plain:.2f}", *(f"{s:.2f} ({s / plain:.1f}x)" for s in masked)])
-    header = ["model", "masks skipped", "masks, no dropouts allowed", "masks, 10% allowed"]
-    reporting.print_table("Seconds a round, for 120 clients of 100 examples:", header, rows)
-
-
 def overhead(given: argparse.Namespace, folder: Path) -> None:
     run = train(*shlex.split(given.train_flags))
     total, before = run.ended - run.began, start_up(run)
@@ -154,7 +152,7 @@ def start_up(run: Run) -> float:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (cohort, length, population, masks, overhead)}
+    parts = {part.__name__: part for part in (cohort, small, length, population, overhead)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--cohorts", nargs="+", type=int, default=[100, 1000, 3000])
