@@ -8,7 +8,7 @@ py_library(
     srcs = glob(["tff_adaptive/**/*.py"]),
     data = [
         "tff_adaptive/__init__.pyi",
-        "tff_adaptive/datasets/sample.npz",
+        "tff_adaptive/data/sample.npz",
         "tff_adaptive/py.typed",
     ] + glob(["tff_adaptive/runtime/native/c/*"]),
     imports = ["."],

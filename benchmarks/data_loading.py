@@ -26,9 +26,9 @@ import numpy as np
 # A new process inherits this, and so loads the checkout that is being timed.
 sys.path.insert(0, os.environ.get("CHECKOUT") or str(Path(__file__).resolve().parents[1]))
 
-from tff_adaptive.datasets.load import load_population
-from tff_adaptive.datasets.population import Population, model_input
-from tff_adaptive.datasets.settings import DataSettings
+from tff_adaptive.data.load import load_population
+from tff_adaptive.data.population import Population, model_input
+from tff_adaptive.data.settings import DataSettings
 
 _EMNIST_ROWS = 814_255
 
@@ -133,7 +133,7 @@ def _csv(other: str, folder: Path) -> None:
 
 
 def _write_clients(count: int, path: Path) -> None:
-    from tff_adaptive.datasets.export import write_npz
+    from tff_adaptive.data.export import write_npz
 
     x = np.random.default_rng(0).integers(256, size=(4 * count, 28, 28), dtype=np.uint8)
     population = Population.from_arrays(x, x[:, 0, 0] % 10, num_clients=count)

@@ -113,7 +113,7 @@ class Contender:
 def write_images(path: Path, dense: bool) -> None:
     """The embedded sample's images under 62 random labels. One more client is for testing."""
     rng, count = np.random.default_rng(0), (POPULATION + 1) * workload.EXAMPLES
-    with np.load(reporting.ROOT / "tff_adaptive/datasets/sample.npz") as sample:
+    with np.load(reporting.ROOT / "tff_adaptive/data/sample.npz") as sample:
         images = rng.choice(sample["images"], count)
     if dense:
         images = rng.integers(256, size=images.shape, dtype=np.uint8)

@@ -3,7 +3,7 @@
 from .aggregation.compression import CompressedSumFactory as CompressedSumFactory
 from .aggregation.private import build_private_aggregator as build_private_aggregator
 from .aggregation.secure_sum import SecureFixedPointSumFactory as SecureFixedPointSumFactory
-from .datasets.population import Population as Population
+from .data.population import Population as Population
 from .learning.algorithm import Algorithm as Algorithm
 from .learning.builders import build_fadabound as build_fadabound
 from .learning.builders import build_fadam as build_fadam

@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from tff_adaptive.datasets.export import write_npz
-from tff_adaptive.datasets.load import load_population
-from tff_adaptive.datasets.population import model_input
-from tff_adaptive.datasets.settings import DataSettings
+from tff_adaptive.data.export import write_npz
+from tff_adaptive.data.load import load_population
+from tff_adaptive.data.population import model_input
+from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.learning import frozen_features
 from tff_adaptive.models.architectures import fixed_cnn
 

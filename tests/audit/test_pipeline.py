@@ -18,7 +18,7 @@ from tff_adaptive.audit.api import audit
 from tff_adaptive.audit.canaries import flat, instrumented
 from tff_adaptive.audit.run import observe
 from tff_adaptive.cli import audit as cli
-from tff_adaptive.datasets.population import Population
+from tff_adaptive.data.population import Population
 from tff_adaptive.errors import UserError
 from tff_adaptive.participation import sampling
 from tff_adaptive.privacy import queries, strategies

@@ -8,8 +8,8 @@ import tensorflow as tf
 from PIL import Image
 
 import tff_adaptive
-from tff_adaptive.datasets.load import load_population
-from tff_adaptive.datasets.settings import DataSettings
+from tff_adaptive.data.load import load_population
+from tff_adaptive.data.settings import DataSettings
 
 
 def test_a_table_with_the_runs_public_constants(stored):

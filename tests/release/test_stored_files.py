@@ -9,8 +9,8 @@ import pytest
 import tff_adaptive
 from tff_adaptive.cli import compare, evaluate
 from tff_adaptive.cli.train import parse_flags
-from tff_adaptive.datasets.load import load_population
-from tff_adaptive.datasets.settings import DataSettings
+from tff_adaptive.data.load import load_population
+from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.runs import logs
 
 CUT_OFF = ["plain", "devices", "fixed_size", "no_noise", "weighted", "default_model"]

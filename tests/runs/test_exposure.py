@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tff_adaptive import Population
-from tff_adaptive.datasets.load import load_population
+from tff_adaptive.data.load import load_population
 from tff_adaptive.errors import UserError
 from tff_adaptive.preprocessing.release import Release
 from tff_adaptive.runs import exposure, preparation

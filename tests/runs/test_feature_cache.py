@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import tff_adaptive
-from tff_adaptive.datasets.population import Population
+from tff_adaptive.data.population import Population
 from tff_adaptive.runs.features import FrozenFeatures, cached_bytes
 from tff_adaptive.runtime import features, graphs
 from tff_adaptive.runtime.settings import RuntimeSettings

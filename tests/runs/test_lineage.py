@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from tff_adaptive.datasets.load import load_population
-from tff_adaptive.datasets.settings import DataSettings
+from tff_adaptive.data.load import load_population
+from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.privacy.lineage import REGROUPED
 from tff_adaptive.runs.lineage import Division, Lineage
 

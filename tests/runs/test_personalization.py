@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 from tff_adaptive.cli.evaluate import _evaluate
-from tff_adaptive.datasets.clients import Clients
+from tff_adaptive.data.clients import Clients
 from tff_adaptive.errors import UserError
 from tff_adaptive.evaluation.personalization import personalize
 from tff_adaptive.evaluation.settings import PersonalizationSettings

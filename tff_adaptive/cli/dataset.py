@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from tff_adaptive import limits
 from tff_adaptive.cli import command
-from tff_adaptive.datasets.settings import DataSettings
+from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.problems import warn
 from tff_adaptive.settings import Settings, declarations, setting
 
 if TYPE_CHECKING:
-    from tff_adaptive.datasets.population import Population
+    from tff_adaptive.data.population import Population
 
 _USAGE = """
 Shows how data is read, or saves it as an .npz that loads quickly.
@@ -76,8 +76,8 @@ def _run(argv: list[str]) -> None:
 
 
 def _load(data: DataSettings, given: dict[str, Any]) -> "Population":
-    from tff_adaptive.datasets.inputs import UNSCALED_NOTE
-    from tff_adaptive.datasets.load import load_population
+    from tff_adaptive.data.inputs import UNSCALED_NOTE
+    from tff_adaptive.data.load import load_population
     from tff_adaptive.preprocessing.encoding import is_table
 
     population = load_population(data)
@@ -95,7 +95,7 @@ def _load(data: DataSettings, given: dict[str, Any]) -> "Population":
 
 
 def _inspect(data: DataSettings, population: "Population", settings: _InspectSettings) -> None:
-    from tff_adaptive.datasets import describe
+    from tff_adaptive.data import describe
 
     print(*describe.summary(population), "", sep="\n")
     print(*describe.client_lines(population.train, every=settings.all_clients), "", sep="\n")
@@ -121,7 +121,7 @@ def _check_output(data: DataSettings, path: Path, settings: _ConvertSettings) ->
 def _convert(
     data: DataSettings, population: "Population", path: Path, settings: _ConvertSettings
 ) -> None:
-    from tff_adaptive.datasets import export
+    from tff_adaptive.data import export
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with limits.within_memory(data.data):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tff_adaptive.cli import command, startup
 from tff_adaptive.cli.train import parse_flags
-from tff_adaptive.datasets.settings import DataSettings
+from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.evaluation.settings import PersonalizationSettings
 from tff_adaptive.models.origin import read_origin

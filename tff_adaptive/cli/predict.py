@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 
 from tff_adaptive.cli import command, startup
-from tff_adaptive.datasets.settings import READING, DataSettings
+from tff_adaptive.data.settings import READING, DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.problems import warn
 from tff_adaptive.settings import Settings, declarations, setting

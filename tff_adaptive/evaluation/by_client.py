@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tff_adaptive import files
-from tff_adaptive.datasets.population import Clients
+from tff_adaptive.data.population import Clients
 from tff_adaptive.evaluation.evaluator import Scores, spread_over_clients
 from tff_adaptive.evaluation.personalization import Personalized
 from tff_adaptive.evaluation.settings import PersonalizationSettings

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from tff_adaptive.datasets.population import Clients, model_input
+from tff_adaptive.data.population import Clients, model_input
 from tff_adaptive.tasks.objectives import Loss, Metric
 from tff_adaptive.tasks.task import ByExample, Task
 from tff_adaptive.tasks.wiring import WiredModel

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 import tqdm
 
-from tff_adaptive.datasets.population import Clients, model_input
+from tff_adaptive.data.population import Clients, model_input
 from tff_adaptive.errors import UserError
 from tff_adaptive.evaluation.evaluator import Scores
 from tff_adaptive.evaluation.settings import PersonalizationSettings

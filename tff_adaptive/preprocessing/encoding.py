@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tff_adaptive import limits
-from tff_adaptive.datasets.population import Population
+from tff_adaptive.data.population import Population
 from tff_adaptive.errors import UserError
 
 # A scaled value is cut off this many spreads from the centre.

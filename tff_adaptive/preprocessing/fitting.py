@@ -5,9 +5,9 @@ import math
 
 import numpy as np
 
-from tff_adaptive.datasets import naming
-from tff_adaptive.datasets.population import Population
-from tff_adaptive.datasets.words import category_name
+from tff_adaptive.data import naming
+from tff_adaptive.data.population import Population
+from tff_adaptive.data.words import category_name
 from tff_adaptive.errors import UserError
 from tff_adaptive.preprocessing import categories, scales
 from tff_adaptive.preprocessing.encoding import LIMIT, Column, Encoding, is_table

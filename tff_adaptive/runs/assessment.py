@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tff_adaptive.datasets.population import Clients, Population
+from tff_adaptive.data.population import Clients, Population
 from tff_adaptive.errors import UserError
 from tff_adaptive.evaluation import by_client
 from tff_adaptive.evaluation.evaluator import Evaluator, spread_over_clients

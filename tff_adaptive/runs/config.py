@@ -7,7 +7,7 @@ import typing
 from collections.abc import Mapping
 from typing import Any
 
-from tff_adaptive.datasets.settings import DataSettings
+from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.learning.settings import ClientSettings, ServerSettings
 from tff_adaptive.models.settings import ModelSettings

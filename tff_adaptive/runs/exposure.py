@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tff_adaptive.datasets import naming
-from tff_adaptive.datasets.population import Population
+from tff_adaptive.data import naming
+from tff_adaptive.data.population import Population
 from tff_adaptive.errors import UserError
 from tff_adaptive.preprocessing.encoding import has_gaps
 from tff_adaptive.problems import warn

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tff_adaptive import limits, tf_internals
-from tff_adaptive.datasets.population import Population
+from tff_adaptive.data.population import Population
 from tff_adaptive.learning.feeds import as_float
 from tff_adaptive.learning.traced import function_sha256
 from tff_adaptive.models.fingerprint import weights_sha256

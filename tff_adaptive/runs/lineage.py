@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from tff_adaptive.datasets import ordering, partition
-from tff_adaptive.datasets.population import Population
-from tff_adaptive.datasets.settings import DataSettings
+from tff_adaptive.data import ordering, partition
+from tff_adaptive.data.population import Population
+from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.privacy.lineage import OLD_NOISE_ROUNDS, REGROUPED
 from tff_adaptive.runs import folder
 from tff_adaptive.user_code import FROM_PYTHON

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from tff_adaptive.datasets.population import Population
+from tff_adaptive.data.population import Population
 from tff_adaptive.models.settings import AUTO, FOR_TABLES
 from tff_adaptive.runs.config import Config, with_preset
 from tff_adaptive.runs.preparation import initial_origin, model_spec

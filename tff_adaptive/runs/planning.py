@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tff_adaptive.aggregation.encoding import upload_bytes_per_client
-from tff_adaptive.datasets.population import Population
+from tff_adaptive.data.population import Population
 from tff_adaptive.errors import UserError
 from tff_adaptive.participation.fleet import Fleet, Work
 from tff_adaptive.privacy.plan import PrivacyPlan

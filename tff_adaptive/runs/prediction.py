@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tff_adaptive.datasets import interchange, unlabelled
-from tff_adaptive.datasets.clients import model_input
-from tff_adaptive.datasets.inputs import Inputs
-from tff_adaptive.datasets.settings import READING
+from tff_adaptive.data import interchange, unlabelled
+from tff_adaptive.data.clients import model_input
+from tff_adaptive.data.inputs import Inputs
+from tff_adaptive.data.settings import READING
 from tff_adaptive.errors import UserError
 from tff_adaptive.files import replacing
 from tff_adaptive.models.origin import read_origin

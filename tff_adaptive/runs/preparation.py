@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tff_adaptive.datasets.inputs import UNSCALED_NOTE
-from tff_adaptive.datasets.population import Population
+from tff_adaptive.data.inputs import UNSCALED_NOTE
+from tff_adaptive.data.population import Population
 from tff_adaptive.errors import UserError
 from tff_adaptive.models.origin import read_origin
 from tff_adaptive.models.settings import AUTO, BUILT_IN, FOR_TABLES

@@ -11,7 +11,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_adaptive import graph_hash, user_code
-from tff_adaptive.datasets.population import Population
+from tff_adaptive.data.population import Population
 from tff_adaptive.errors import UserError
 from tff_adaptive.keys import derive_key
 from tff_adaptive.learning import recipes

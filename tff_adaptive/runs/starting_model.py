@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tff_adaptive.datasets.population import Population
+from tff_adaptive.data.population import Population
 from tff_adaptive.errors import UserError
 from tff_adaptive.models import architectures, loading, storage, warm_start
 from tff_adaptive.models.origin import read_origin

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow_federated as tff
 
 from tff_adaptive.aggregation.private import with_keys
-from tff_adaptive.datasets.population import Clients
+from tff_adaptive.data.population import Clients
 from tff_adaptive.errors import UserError
 from tff_adaptive.keys import derive_key
 from tff_adaptive.learning.averaging import averaged

@@ -10,9 +10,9 @@ from typing import Any
 
 import ray
 
-from tff_adaptive.datasets.load import load_population
-from tff_adaptive.datasets.population import Population
-from tff_adaptive.datasets.settings import DataSettings
+from tff_adaptive.data.load import load_population
+from tff_adaptive.data.population import Population
+from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.files import replacing
 from tff_adaptive.runs import folder

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
-from tff_adaptive.datasets.settings import DataSettings
+from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.runs import folder, typed_flags
 from tff_adaptive.runs.config import Config

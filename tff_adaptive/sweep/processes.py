@@ -15,8 +15,8 @@ from typing import Any
 
 import pebble
 
-from tff_adaptive.datasets.load import load_population
-from tff_adaptive.datasets.settings import DataSettings
+from tff_adaptive.data.load import load_population
+from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.runtime.settings import SHARING
 from tff_adaptive.runtime.signals import interruptible

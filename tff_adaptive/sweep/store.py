@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tff_adaptive.datasets.load import load_population
-from tff_adaptive.datasets.population import Clients, Population
-from tff_adaptive.datasets.settings import DataSettings
+from tff_adaptive.data.load import load_population
+from tff_adaptive.data.population import Clients, Population
+from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.runs import folder
 from tff_adaptive.runs.config import FLAGS, NAMING_FUNCTIONS, Config, for_hashing

@@ -4,7 +4,7 @@ import csv
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tff_adaptive.datasets.settings import DataSettings
+from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.learning.settings import short_name
 from tff_adaptive.runs.config import FLAGS
 from tff_adaptive.settings import declarations

@@ -12,8 +12,8 @@ from typing import Any
 
 import tqdm
 
-from tff_adaptive.datasets.population import Population
-from tff_adaptive.datasets.settings import DataSettings
+from tff_adaptive.data.population import Population
+from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.runs import api
 from tff_adaptive.sweep import store
