@@ -5,8 +5,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from tff_adaptive.runs.config import GROUPS
-from tff_adaptive.runs.presets import PRESETS
+from tff_adaptive.config.config import GROUPS
+from tff_adaptive.config.presets import PRESETS
 from tff_adaptive.settings import Declaration, declarations
 
 _INTRODUCTION = """\

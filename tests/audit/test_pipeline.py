@@ -18,6 +18,8 @@ from tff_adaptive.audit.api import audit
 from tff_adaptive.audit.canaries import flat, instrumented
 from tff_adaptive.audit.run import observe
 from tff_adaptive.cli import audit as cli
+from tff_adaptive.config.config import Config
+from tff_adaptive.console import Console
 from tff_adaptive.data.population import Population
 from tff_adaptive.errors import UserError
 from tff_adaptive.participation import sampling
@@ -26,8 +28,6 @@ from tff_adaptive.privacy.plan import PrivacyPlan
 from tff_adaptive.privacy.samplers import min_separation
 from tff_adaptive.runs import setup, trainer
 from tff_adaptive.runs.api import train
-from tff_adaptive.runs.config import Config
-from tff_adaptive.runs.console import Console
 from tff_adaptive.user_code import name_of
 
 RUN = {"rounds": 16, "clients_per_round": 40, "algorithm": "fedavg", "seed": 1, "workers": 1}

@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 from tff_adaptive.cli.train import parse_flags
+from tff_adaptive.config.config import GROUPS, Config
+from tff_adaptive.config.presets import PRESETS
 from tff_adaptive.errors import UserError
-from tff_adaptive.runs import folder
-from tff_adaptive.runs.config import GROUPS, Config
-from tff_adaptive.runs.presets import PRESETS
 from tff_adaptive.settings import declarations
+from tff_adaptive.store import folder
 
 ROOT = Path(__file__).parents[2]
 DECLARED = [declared for group in GROUPS.values() for declared in declarations(group)]

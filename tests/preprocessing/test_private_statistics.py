@@ -7,13 +7,14 @@ import pytest
 import scipy.stats
 
 from tff_adaptive import Population
+from tff_adaptive.config.config import Config
+from tff_adaptive.config.inputs import scales_privately
+from tff_adaptive.config.model_defaults import with_model_defaults
 from tff_adaptive.errors import UserError
 from tff_adaptive.preprocessing import categories, scales
 from tff_adaptive.preprocessing.encoding import Column, Encoding
 from tff_adaptive.preprocessing.release import Release
 from tff_adaptive.runs import preparation
-from tff_adaptive.runs.config import Config
-from tff_adaptive.runs.model_defaults import with_model_defaults
 
 CLIENTS, ROWS = 300, 6
 
@@ -156,7 +157,7 @@ def test_public_constants_and_lists_cost_nothing():
     ],
 )
 def test_when_scaling_is_private(flags, private):
-    assert preparation.scales_privately(Config.from_flags(flags)) == private
+    assert scales_privately(Config.from_flags(flags)) == private
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from tff_adaptive.privacy import catalog
 from tff_adaptive.privacy.plan import PrivacyPlan
 from tff_adaptive.privacy.samplers import min_separation
 from tff_adaptive.privacy.strategies import Pattern
-from tff_adaptive.runs.selection import Selection
+from tff_adaptive.runs.trainer import Selection
 
 SIZES = {"population": 50, "clients_per_round": 12, "rounds": 24, "noise_multiplier": 2}
 SLEEPY = {"report_chance": 0.3, "start_chance": 0.5}

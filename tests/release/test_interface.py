@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 import tff_adaptive
-from tff_adaptive.runs.config import FLAGS, Config
-from tff_adaptive.runs.presets import PRESETS
+from tff_adaptive.config.config import FLAGS, Config
+from tff_adaptive.config.presets import PRESETS
 
 CHECKOUT = Path(__file__).parents[2]
 

@@ -11,7 +11,7 @@ from tff_adaptive.cli import compare, evaluate
 from tff_adaptive.cli.train import parse_flags
 from tff_adaptive.data.load import load_population
 from tff_adaptive.data.settings import DataSettings
-from tff_adaptive.runs import logs
+from tff_adaptive.store import logs
 
 CUT_OFF = ["plain", "devices", "fixed_size", "no_noise", "weighted", "default_model"]
 # These follow from the cohorts, the devices and the size of messages, and not from the noise.

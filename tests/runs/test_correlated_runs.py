@@ -7,10 +7,10 @@ import pytest
 
 from tff_adaptive import Population, PrivacyPlan, train
 from tff_adaptive.cli.train import parse_flags
+from tff_adaptive.config.config import Config
 from tff_adaptive.privacy import design
 from tff_adaptive.runs import setup
-from tff_adaptive.runs.config import Config
-from tff_adaptive.runs.logs import read_log
+from tff_adaptive.store.logs import read_log
 from tff_adaptive.user_code import FROM_PYTHON
 
 FULLEST = {

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from tff_adaptive import Population
+from tff_adaptive.config.config import Config
 from tff_adaptive.data.load import load_population
 from tff_adaptive.errors import UserError
 from tff_adaptive.preprocessing.release import Release
 from tff_adaptive.runs import exposure, preparation
-from tff_adaptive.runs.config import Config
 
 
 def prepare(**flags):

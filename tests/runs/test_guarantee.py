@@ -8,9 +8,9 @@ import pytest
 import tensorflow as tf
 
 from tff_adaptive import Population, PrivacyPlan, train
+from tff_adaptive.config.config import Config
 from tff_adaptive.models.origin import read_origin
 from tff_adaptive.runs import outputs, setup
-from tff_adaptive.runs.config import Config
 from tff_adaptive.runs.trainer import Trainer
 from tff_adaptive.user_code import FROM_PYTHON, name_of
 

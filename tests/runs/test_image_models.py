@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tff_adaptive import Population
+from tff_adaptive.config.config import Config
 from tff_adaptive.models import architectures
-from tff_adaptive.runs.config import Config
 from tff_adaptive.runs.starting_model import starting_model
 
 

@@ -8,7 +8,7 @@ import pytest
 from tff_adaptive.data.load import load_population
 from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.privacy.lineage import REGROUPED
-from tff_adaptive.runs.lineage import Division, Lineage
+from tff_adaptive.store.lineage import Division, Lineage
 
 SIMULATED = {"num_clients": 20, "ignore_columns": ("ward", "doctor")}
 BY_WARD = {"client_column": "ward", "ignore_columns": ("doctor",)}

@@ -7,7 +7,7 @@ import pytest
 
 from tff_adaptive import PrivacyPlan
 from tff_adaptive.runs import noise_check
-from tff_adaptive.runs.logs import read_log
+from tff_adaptive.store.logs import read_log
 
 FIXED = dict(population=3000, clients_per_round=100, rounds=100, clipping="fixed")
 

@@ -12,9 +12,9 @@ import tensorflow_federated as tff
 import tff_adaptive
 from tff_adaptive import Algorithm, train
 from tff_adaptive.audit.api import audit
+from tff_adaptive.config.config import Config
 from tff_adaptive.runs import setup
 from tff_adaptive.runs.api import population_of, without_objects
-from tff_adaptive.runs.config import Config
 from tff_adaptive.runs.trainer import Trainer
 
 BLUR = Path(__file__).parents[2] / "examples/algorithms/blur_lus.py"

@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from tff_adaptive import Population, PrivacyPlan, train
 from tff_adaptive.errors import UserError
-from tff_adaptive.runs.logs import read_log
+from tff_adaptive.store.logs import read_log
 
 layers = tf.keras.layers
 

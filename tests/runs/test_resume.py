@@ -17,8 +17,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tff_adaptive import PrivacyPlan, train
 from tff_adaptive.cli import evaluate
 from tff_adaptive.models import storage
-from tff_adaptive.runs import checkpoints, folder
-from tff_adaptive.runs.logs import read_log
+from tff_adaptive.store import checkpoints, folder
+from tff_adaptive.store.logs import read_log
 
 TRAIN = Path(__file__).parents[2] / "bin" / "train.py"
 

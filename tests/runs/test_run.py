@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tff_adaptive import Population, PrivacyPlan, train
 from tff_adaptive.cli.train import parse_flags
-from tff_adaptive.runs.logs import read_log
+from tff_adaptive.store.logs import read_log
 
 
 def test_it_learns_within_its_budget(finished):

@@ -1,6 +1,6 @@
 import pytest
 
-from tff_adaptive.runs.spending import logged_epsilon
+from tff_adaptive.runs.loop import logged_epsilon
 
 
 @pytest.mark.parametrize(("planned", "excess"), [(1, 0), (500, 0), (501, 1), (100_000, 199)])

@@ -7,8 +7,8 @@ import pytest
 
 from tff_adaptive import Algorithm, Population, predict, train
 from tff_adaptive.cli import evaluate
-from tff_adaptive.runs.config import Config
-from tff_adaptive.runs.model_defaults import with_model_defaults
+from tff_adaptive.config.config import Config
+from tff_adaptive.config.model_defaults import with_model_defaults
 
 WORDS = ["one", "two", "three", "four", "five"]
 

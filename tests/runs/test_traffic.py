@@ -5,10 +5,10 @@ import pytest
 import tensorflow as tf
 
 import tff_adaptive
-from tff_adaptive.runs.config import Config
-from tff_adaptive.runs.logs import read_log
+from tff_adaptive.config.config import Config
 from tff_adaptive.runs.planning import make_schedule
 from tff_adaptive.runs.traffic import Download
+from tff_adaptive.store.logs import read_log
 
 layers = tf.keras.layers
 FROZEN = 4 * (4 * 100 + 100)

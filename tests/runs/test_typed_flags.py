@@ -7,8 +7,9 @@ import pytest
 import tensorflow as tf
 
 from tff_adaptive.cli.train import filed_and_typed
-from tff_adaptive.runs import api, typed_flags
-from tff_adaptive.runs.config import FLAGS, Config, overlay
+from tff_adaptive.config import typed_flags
+from tff_adaptive.config.config import FLAGS, Config, overlay
+from tff_adaptive.runs import api
 
 PLAIN = ["--algorithm=fedavg", "--noise_multiplier=0", "--clipping=none", "--batch_size=0"]
 PLAIN += ["--weight_averaging=none", "--eval_every=0", "--rounds=2"]

@@ -7,8 +7,8 @@ import math
 import pytest
 
 from tff_adaptive.cli.compare import compare
-from tff_adaptive.runs import folder
-from tff_adaptive.runs.config import Config
+from tff_adaptive.config.config import Config
+from tff_adaptive.store import folder
 from tff_adaptive.sweep import compare as commands
 from tff_adaptive.sweep import report
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tff_adaptive.errors import UserError
-from tff_adaptive.runs import folder
+from tff_adaptive.store import folder
 
 pytestmark = pytest.mark.usefixtures("pool", "charts")
 RATES = "--client_learning_rate=0.001,0.01,0.1"

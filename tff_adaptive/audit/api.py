@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from tff_adaptive.audit.settings import AuditSettings
+from tff_adaptive.config.config import Config
+from tff_adaptive.config.model_defaults import with_model_defaults
+from tff_adaptive.console import Console
 from tff_adaptive.errors import UserError
 from tff_adaptive.files import write_text
 from tff_adaptive.keys import derive_key, generator
-from tff_adaptive.runs import folder, typed_flags
 from tff_adaptive.runs.api import population_of, remove_if_empty, without_objects
-from tff_adaptive.runs.config import Config
-from tff_adaptive.runs.console import Console
-from tff_adaptive.runs.model_defaults import with_model_defaults
+from tff_adaptive.store import folder
 
 RESULTS, WORDS, PLOT = "audit.json", "audit.md", "audit.png"
 # Comparing every round with every other takes the cube of their number.
@@ -56,13 +56,13 @@ def audit(
         from tff_adaptive.audit.canaries import instrumented, with_canaries
         from tff_adaptive.audit.results import examine
         from tff_adaptive.audit.run import observe
-        from tff_adaptive.runs import setup
+        from tff_adaptive.runs import messages, setup
         from tff_adaptive.runtime.graphs import allow_single_threaded_kernels
 
         allow_single_threaded_kernels()
         code = setup.Code(**objects, instrument=functools.partial(instrumented, config, population))
         ready = setup.set_up(config, with_canaries(population, canaries), code, None)
-        for line in typed_flags.check(ready, flags if typed is None else typed, _NOT_USED):
+        for line in messages.unused_flags(ready, flags if typed is None else typed, _NOT_USED):
             console.say(line)
         plan = ready.schedule.plan
         _check_rounds(plan.rounds)

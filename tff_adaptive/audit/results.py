@@ -9,7 +9,7 @@ from scipy import stats
 from tff_adaptive.audit.run import Observations
 from tff_adaptive.privacy.audit import CONFIDENCE, Finding, attack
 from tff_adaptive.privacy.plan import PrivacyPlan
-from tff_adaptive.runs import folder
+from tff_adaptive.store import folder
 
 # How rarely a sound run may fail each direct check.
 _FALSE_ALARM = 1e-6

@@ -3,7 +3,7 @@
 from tff_adaptive.audit.settings import AuditSettings
 from tff_adaptive.cli import command, startup
 from tff_adaptive.cli.train import filed_and_typed
-from tff_adaptive.runs import config
+from tff_adaptive.config import config
 
 USAGE = """
 Checks the privacy guarantee by experiment: trains with canary clients, and then looks for them.

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from tff_adaptive.cli import command, startup
+from tff_adaptive.config import config
+from tff_adaptive.console import Console
 from tff_adaptive.errors import UserError
 from tff_adaptive.learning.settings import PLAIN
-from tff_adaptive.runs import config
-from tff_adaptive.runs.console import Console
 from tff_adaptive.settings import Settings, declarations, setting
 from tff_adaptive.sweep import grid, store, values
 from tff_adaptive.sweep.description import Description, SweepSettings, read_description

@@ -6,16 +6,16 @@ from pathlib import Path
 
 from tff_adaptive.cli import command, startup
 from tff_adaptive.cli.train import parse_flags
+from tff_adaptive.config.config import with_earlier_defaults
 from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.evaluation.settings import PersonalizationSettings
 from tff_adaptive.models.origin import read_origin
 from tff_adaptive.problems import warn
-from tff_adaptive.runs import folder
 from tff_adaptive.runs.api import population_of
-from tff_adaptive.runs.config import with_earlier_defaults
 from tff_adaptive.runs.prediction import columns_of
 from tff_adaptive.settings import Settings, declarations, setting
+from tff_adaptive.store import folder
 
 USAGE = """
 Reports a trained model's accuracy: pooled, over clients and by class.

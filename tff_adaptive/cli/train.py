@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tff_adaptive.cli import command, startup
-from tff_adaptive.runs import config
+from tff_adaptive.config import config
 from tff_adaptive.settings import Settings
 
 USAGE = """

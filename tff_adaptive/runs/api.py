@@ -6,17 +6,19 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tff_adaptive.config import resuming
+from tff_adaptive.config.config import Config
+from tff_adaptive.config.inputs import initial_origin
+from tff_adaptive.config.model_defaults import with_model_defaults
+from tff_adaptive.console import Console
 from tff_adaptive.data.load import load_population
 from tff_adaptive.data.population import Population
 from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.learning.algorithm import Algorithm
 from tff_adaptive.problems import warn
-from tff_adaptive.runs import folder, preparation, resuming, typed_flags
-from tff_adaptive.runs.config import Config
-from tff_adaptive.runs.console import Console
-from tff_adaptive.runs.model_defaults import with_model_defaults
 from tff_adaptive.runs.prediction import columns_of
+from tff_adaptive.store import folder
 from tff_adaptive.user_code import FROM_PYTHON, name_of
 
 if TYPE_CHECKING:
@@ -106,7 +108,7 @@ def train_with(
         after_imports()
         prepare(config.runtime)
         ready = setup.set_up(config, population, setup.Code(**objects), record)
-        warnings = typed_flags.check(ready, flags if typed is None else typed)
+        warnings = messages.unused_flags(ready, flags if typed is None else typed)
         for line in (*warnings, *messages.introduction(ready, path)):
             console.say(line)
         trainer = Trainer(ready)
@@ -124,7 +126,7 @@ def _load_for_model(load: Callable[[DataSettings], Population], config: Config) 
     """Loads the data with the columns of `--initial_model`, if there is one, in their order."""
     if config.model.initial_model is None or config.data.reading_version == 1:
         return load(config.data)
-    origin = preparation.initial_origin(config) or {}
+    origin = initial_origin(config) or {}
     columns = columns_of(origin) | {"vocabulary": ()}
     if columns["feature_names"] or columns["categorical"]:
         return population_of(config.data, **columns)

@@ -19,8 +19,8 @@ from tff_adaptive.models.origin import read_origin
 from tff_adaptive.models.settings import AUTO
 from tff_adaptive.preprocessing.encoding import Encoding
 from tff_adaptive.problems import warn
-from tff_adaptive.runs import folder, logs
 from tff_adaptive.runs.starting_model import load_model, stored_task, task_of
+from tff_adaptive.store import folder, logs
 from tff_adaptive.tables.names import listed
 from tff_adaptive.tasks.objectives import loss_for
 from tff_adaptive.tasks.task import Task

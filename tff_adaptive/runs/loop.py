@@ -11,18 +11,19 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tff_adaptive.config import resuming
+from tff_adaptive.console import Console
 from tff_adaptive.errors import UserError
 from tff_adaptive.evaluation.evaluator import Evaluator, Scores
 from tff_adaptive.learning.constraints import apply_constraints
 from tff_adaptive.models.fingerprint import weights_sha256
-from tff_adaptive.runs import checkpoints, folder, logs, outputs, resuming
-from tff_adaptive.runs.board import Board
-from tff_adaptive.runs.checkpoints import Progress
-from tff_adaptive.runs.console import Console
+from tff_adaptive.runs import outputs
 from tff_adaptive.runs.noise_check import NoiseWatch
 from tff_adaptive.runs.setup import Setup
-from tff_adaptive.runs.spending import logged_epsilon
 from tff_adaptive.runs.trainer import Trainer
+from tff_adaptive.store import checkpoints, folder, logs
+from tff_adaptive.store.board import Board
+from tff_adaptive.store.checkpoints import Progress
 
 Callback = Callable[[dict[str, Any]], object]
 _TOTALS = (
@@ -32,6 +33,8 @@ _TOTALS = (
     "entropy_coded_upload_bytes",
     "simulated_seconds",
 )
+# An accountant's time grows with the rounds that it composes, and soon passes that of a round.
+_MOST_EVALUATIONS = 500
 _FATES = ("asked", "unavailable", "failed", "late", "reported")
 
 
@@ -188,3 +191,16 @@ def _assign(model: tf.keras.Model, progress: Progress) -> None:
     ]
     for variable, weight in zip(variables, weights, strict=True):
         variable.assign(weight)
+
+
+def logged_epsilon(
+    epsilon_after: Callable[[int], float | None], planned: int
+) -> Callable[[int], float | None]:
+    """Returns a cheap upper bound on `epsilon_after`, which is exact for runs of 500 rounds.
+
+    A longer run is cut into at most 500 equal stretches. Each round logs the epsilon at the end of
+    its stretch, so the last round's is exact.
+    """
+    stretch = -(-planned // _MOST_EVALUATIONS)
+    at = functools.lru_cache(maxsize=1)(epsilon_after)
+    return lambda number: at(min(-(-number // stretch) * stretch, planned))

@@ -6,14 +6,67 @@ from typing import Any
 
 import tensorflow as tf
 
+from tff_adaptive.config import typed_flags
+from tff_adaptive.config.config import AGGREGATOR_FLAGS, DEFAULT_COHORT
+from tff_adaptive.errors import UserError
 from tff_adaptive.learning.settings import short_name
 from tff_adaptive.privacy.report import format_epsilon, opening_lines
-from tff_adaptive.runs import folder, noise_check
-from tff_adaptive.runs.config import DEFAULT_COHORT
+from tff_adaptive.runs import noise_check
 from tff_adaptive.runs.outputs import total_epsilon
 from tff_adaptive.runs.setup import Setup
+from tff_adaptive.store import folder
 from tff_adaptive.tasks.task import Task
+from tff_adaptive.user_code import FROM_PYTHON
 from tff_adaptive.wording import counted, tensorboard_command
+
+# The flags that each field of an `Algorithm` takes the place of.
+_REPLACED = {
+    "client_optimizer": (
+        "client_optimizer",
+        "client_learning_rate",
+        "client_momentum",
+        "final_learning_rate",
+        "gamma",
+    ),
+    "server_optimizer": (
+        "server_optimizer",
+        "server_learning_rate",
+        "server_momentum",
+        "server_schedule",
+    ),
+    "aggregator": (*AGGREGATOR_FLAGS, "client_weighting"),
+}
+
+
+def unused_flags(
+    ready: Setup, typed: Mapping[str, Any], more: Mapping[str, str] | None = None
+) -> list[str]:
+    """Returns a warning for each typed flag without effect. `more` adds the caller's reasons."""
+    if ready.own_algorithm.aggregator is not None:
+        for name in ("epsilon", "noise_multiplier", "deployment_epsilon"):
+            if typed.get(name):
+                raise UserError(
+                    f"--{name}={typed[name]} cannot be promised: the algorithm has its own "
+                    "aggregator, in place of the private one. Leave out one or the other."
+                )
+    reasons = typed_flags.without_effect(ready.config.flags()) | dict(ready.population.unused_flags)
+    reasons |= ready.prepared.unused_flags
+    if ready.config.data.data == FROM_PYTHON:
+        read = set(ready.config.data_flags) - {"task"}
+        reasons |= dict.fromkeys(read, "on a Population, which is read already")
+    if ready.config.client.algorithm == FROM_PYTHON:
+        reasons["algorithm_args"] = "on an Algorithm, which is built already"
+    for field, names in _REPLACED.items():
+        if getattr(ready.own_algorithm, field) is not None:
+            reasons |= dict.fromkeys(names, f"as the algorithm has its own {field}")
+    if ready.features is None:
+        reasons["feature_cache_mb"] = "as the model has no frozen feature extractor"
+    if not ready.model.non_trainable_weights:
+        reasons["frozen_weights"] = "as the model has no frozen weights"
+    reasons |= more or {}
+    return typed_flags.warnings(
+        [name for name, value in typed.items() if value is not None], reasons
+    )
 
 
 def introduction(ready: Setup, path: Path) -> list[str]:

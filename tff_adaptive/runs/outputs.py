@@ -17,9 +17,9 @@ from tff_adaptive.participation.fairness import fairness_markdown, fairness_tabl
 from tff_adaptive.privacy.lineage import OLD_NOISE_ROUNDS, SEEDED
 from tff_adaptive.privacy.report import privacy_report
 from tff_adaptive.privacy.summary import as_charged
-from tff_adaptive.runs import folder, logs
-from tff_adaptive.runs.checkpoints import Progress
 from tff_adaptive.runs.setup import Setup
+from tff_adaptive.store import folder, logs
+from tff_adaptive.store.checkpoints import Progress
 
 PARTICIPATION_LOG = "participation.jsonl"
 _LIBRARIES = ("tensorflow", "tensorflow-federated", "tensorflow-privacy", "dp-accounting", "numpy")

@@ -6,16 +6,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from tff_adaptive.aggregation.encoding import upload_bytes_per_client
+from tff_adaptive.config import resuming
+from tff_adaptive.config.config import DEFAULT_COHORT, Config
 from tff_adaptive.data.population import Population
 from tff_adaptive.errors import UserError
 from tff_adaptive.participation.fleet import Fleet, Work
 from tff_adaptive.privacy.plan import PrivacyPlan
 from tff_adaptive.privacy.settings import NO_DEPLOYMENT
-from tff_adaptive.runs import resuming
-from tff_adaptive.runs.config import DEFAULT_COHORT, Config
-from tff_adaptive.runs.folder import Record
 from tff_adaptive.runs.traffic import Download, Traffic
 from tff_adaptive.secagg.session import Bounds
+from tff_adaptive.store.folder import Record
 
 # For simulated time, when --batch_size=0 leaves no public value.
 _NOMINAL_BATCH = 20

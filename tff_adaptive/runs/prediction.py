@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tff_adaptive.config.config import FLAGS
 from tff_adaptive.data import interchange, unlabelled
 from tff_adaptive.data.clients import model_input
 from tff_adaptive.data.inputs import Inputs
@@ -18,8 +19,7 @@ from tff_adaptive.models.origin import read_origin
 from tff_adaptive.models.settings import AUTO
 from tff_adaptive.preprocessing.encoding import Encoding
 from tff_adaptive.problems import warn
-from tff_adaptive.runs import folder
-from tff_adaptive.runs.config import FLAGS
+from tff_adaptive.store import folder
 from tff_adaptive.tables import numerals
 from tff_adaptive.tables.names import listed
 from tff_adaptive.text_tables import as_spreadsheet_text

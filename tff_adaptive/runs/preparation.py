@@ -4,20 +4,19 @@ import dataclasses
 import json
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
+from tff_adaptive.config.config import DEFAULT_COHORT, Config
+from tff_adaptive.config.inputs import initial_origin, is_scaled, server_is_trusted
 from tff_adaptive.data.inputs import UNSCALED_NOTE
 from tff_adaptive.data.population import Population
 from tff_adaptive.errors import UserError
-from tff_adaptive.models.origin import read_origin
-from tff_adaptive.models.settings import AUTO, BUILT_IN, FOR_TABLES
 from tff_adaptive.preprocessing import fitting
 from tff_adaptive.preprocessing.encoding import Encoding, has_gaps, is_table
 from tff_adaptive.preprocessing.release import Release
 from tff_adaptive.problems import warn
-from tff_adaptive.runs import exposure, folder
-from tff_adaptive.runs.config import DEFAULT_COHORT, Config
+from tff_adaptive.runs import exposure
+from tff_adaptive.store import folder
 from tff_adaptive.tables.names import listed
 
 _SHARE_OF_DELTA = 0.1
@@ -67,35 +66,6 @@ class Prepared:
         return dataclasses.replace(encoded, notes=(*notes, *self.notes))
 
 
-def initial_origin(config: Config) -> dict[str, Any] | None:
-    """Returns what `--initial_model` says of itself, if one of our runs wrote it."""
-    if config.model.initial_model is None:
-        return None
-    path = Path(config.model.initial_model)
-    return read_origin(path / folder.MODEL if path.is_dir() else path)
-
-
-def scales_privately(config: Config) -> bool:
-    """Returns `--feature_scaling`, with its default worked out."""
-    if config.preprocessing.feature_scaling:
-        return config.preprocessing.feature_scaling == "private"
-    if config.model.initial_model is not None:
-        earlier = Encoding.from_json((initial_origin(config) or {}).get("encoding"))
-        is_own = any(column.limit for column in earlier.columns)
-    else:
-        is_own = config.model.model in (AUTO, *BUILT_IN)
-    has_constants = config.data.feature_offset or config.data.feature_scale
-    return is_own and not has_constants and _server_is_trusted(config)
-
-
-def model_spec(config: Config, population: Population) -> str:
-    """Returns `--model`. A table that is classified as it stands keeps the default by shape."""
-    if config.model.model != AUTO or config.model.initial_model or not is_table(population):
-        return config.model.model
-    as_it_stands = not (_scaling(config, population) or population.categories)
-    return AUTO if as_it_stands and population.task == "classification" else FOR_TABLES
-
-
 def prepare(
     config: Config, population: Population, secret: bytes, record: folder.Record | None
 ) -> Prepared:
@@ -107,7 +77,7 @@ def prepare(
     if config.privacy.is_private:
         exposure.warn_of_lone_names(population)
     inherited = _inherited(config, population)
-    scaling = _scaling(config, population)
+    scaling = is_scaled(config, population)
     unknowns = fitting.to_learn(population, config.preprocessing, scaling, inherited)
     unused = _unused_flags(population, unknowns, inherited is not None)
     notes = ["The inputs are prepared as the initial model's were."] * bool(
@@ -134,18 +104,6 @@ def prepare(
     parts = [whole.part(name, share or 1) for name, share in zip(names, shares, strict=True)]
     encoding, said = fitting.learn(unknowns, population, parts[0], parts[1], delta)
     return Prepared(encoding, population.feature_names, (*notes, *said), charge, unused)
-
-
-def _scaling(config: Config, population: Population) -> bool:
-    """A population from Python may have been given its constants when it was made."""
-    has_constants = any(population.reading.get(f"feature_{n}") for n in ("offset", "scale"))
-    return scales_privately(config) and bool(
-        config.preprocessing.feature_scaling or not has_constants
-    )
-
-
-def _server_is_trusted(config: Config) -> bool:
-    return config.privacy.noise_at == "server" or not config.privacy.is_private
 
 
 def _inherited(config: Config, population: Population) -> Encoding | None:
@@ -180,7 +138,7 @@ def _unused_flags(
 
 def _check_can_be_charged(config: Config, unknowns: fitting.Unknowns) -> None:
     names = listed([unknowns.known.columns[i].name for i in unknowns.categorical], 100)
-    if not _server_is_trusted(config):
+    if not server_is_trusted(config):
         advice = [f"list the categories of {names} with --categories"] * bool(names)
         advice += [
             "give --feature_scaling=none, with public constants in --feature_offset and "

@@ -14,12 +14,12 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_adaptive import graph_hash
+from tff_adaptive.config.config import for_hashing
 from tff_adaptive.learning import parts
 from tff_adaptive.learning.algorithm import PARTS, Algorithm
 from tff_adaptive.learning.steppers import build_stepper
 from tff_adaptive.models.fingerprint import weights_sha256
 from tff_adaptive.privacy.plan import PrivacyPlan
-from tff_adaptive.runs.config import for_hashing
 from tff_adaptive.runs.planning import design_of
 from tff_adaptive.settings import Role
 

@@ -11,6 +11,9 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_adaptive import graph_hash, user_code
+from tff_adaptive.config import resuming
+from tff_adaptive.config.config import Config
+from tff_adaptive.config.inputs import model_spec
 from tff_adaptive.data.population import Population
 from tff_adaptive.errors import UserError
 from tff_adaptive.keys import derive_key
@@ -22,13 +25,13 @@ from tff_adaptive.learning.settings import BUILT_IN
 from tff_adaptive.learning.traced import Trace
 from tff_adaptive.models import fingerprint, loading
 from tff_adaptive.privacy.lineage import REGROUPED
-from tff_adaptive.runs import lineage, preparation, resuming, scopes
-from tff_adaptive.runs.config import Config
+from tff_adaptive.runs import preparation, scopes
 from tff_adaptive.runs.features import FrozenFeatures
-from tff_adaptive.runs.folder import Record
 from tff_adaptive.runs.planning import Schedule, design_of, make_schedule
 from tff_adaptive.runs.starting_model import StartingModel, starting_model
 from tff_adaptive.runs.traffic import Download
+from tff_adaptive.store import lineage
+from tff_adaptive.store.folder import Record
 from tff_adaptive.tasks import objectives
 from tff_adaptive.tasks.task import Task
 from tff_adaptive.tasks.wiring import WiredModel
@@ -108,7 +111,7 @@ def set_up(config: Config, population: Population, code: Code, record: Record | 
         config = config.without_private_aggregator()
     raw, prepared = population, preparation.prepare(config, population, secret, record)
     population = prepared.applied(raw)
-    chosen = dataclasses.replace(config.model, model=preparation.model_spec(config, raw))
+    chosen = dataclasses.replace(config.model, model=model_spec(config, raw))
     with loading.seeded(derive_key(secret, "initial weights")):
         start = starting_model(chosen, population, code.builder, prepared.encoding)
 

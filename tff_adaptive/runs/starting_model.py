@@ -13,8 +13,8 @@ from tff_adaptive.models import architectures, loading, storage, warm_start
 from tff_adaptive.models.origin import read_origin
 from tff_adaptive.models.settings import AUTO, ModelSettings
 from tff_adaptive.preprocessing.encoding import Encoding
-from tff_adaptive.runs import folder
-from tff_adaptive.runs.lineage import Lineage
+from tff_adaptive.store import folder
+from tff_adaptive.store.lineage import Lineage
 from tff_adaptive.tasks.choice import TASKS
 from tff_adaptive.tasks.regression import Regression
 from tff_adaptive.tasks.task import Task

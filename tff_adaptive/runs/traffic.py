@@ -7,10 +7,10 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
+from tff_adaptive.config.config import Config
 from tff_adaptive.learning import downloads
 from tff_adaptive.models.settings import AUTO, BUILT_IN
 from tff_adaptive.participation.fleet import Outcome
-from tff_adaptive.runs.config import Config
 from tff_adaptive.secagg.session import Bounds, protocol_bytes
 
 _ASSUMPTIONS = {

@@ -13,19 +13,19 @@ import tensorflow_federated as tff
 from tff_adaptive.aggregation.private import with_keys
 from tff_adaptive.data.population import Clients
 from tff_adaptive.errors import UserError
-from tff_adaptive.keys import derive_key
+from tff_adaptive.keys import derive_key, generator
 from tff_adaptive.learning.averaging import averaged
-from tff_adaptive.participation.fleet import Outcome
-from tff_adaptive.runs.checkpoints import Progress
+from tff_adaptive.participation.fleet import Fleet, Outcome
+from tff_adaptive.privacy.plan import PrivacyPlan
 from tff_adaptive.runs.features import FrozenFeatures
 from tff_adaptive.runs.planning import mask_bounds
 from tff_adaptive.runs.round_metrics import RoundMetrics
-from tff_adaptive.runs.selection import Selection
 from tff_adaptive.runs.setup import Setup
 from tff_adaptive.runs.traffic import Newcomers
 from tff_adaptive.runtime.choice import running_on
 from tff_adaptive.runtime.cohort import Cohort
 from tff_adaptive.secagg.session import RoundAbandoned
+from tff_adaptive.store.checkpoints import Progress
 
 
 class ClientKeys(NamedTuple):
@@ -63,6 +63,34 @@ class Round(NamedTuple):
     outcome: Outcome
     metrics: RoundMetrics
     seconds: float
+
+
+class Selection:
+    """A round's outcome follows from its number and the run's secret, and never from any data.
+
+    A sampler that counts participations therefore needs no checkpoint: its counters are rebuilt by
+    playing the earlier rounds' selection again.
+    """
+
+    def __init__(self, plan: PrivacyPlan, fleet: Fleet, secret: bytes, scope: str) -> None:
+        self._plan, self._fleet, self._secret, self._scope = plan, fleet, secret, scope
+        self._cohorts, self._played = plan.cohorts(secret, scope), 0
+
+    def outcome(self, number: int) -> Outcome:
+        """Returns the outcome of round `number`, counted from 1."""
+        if self._cohorts.has_memory:
+            if number <= self._played:
+                self._cohorts, self._played = self._plan.cohorts(self._secret, self._scope), 0
+            for earlier in range(self._played + 1, number):
+                self._play(earlier)
+        return self._play(number)
+
+    def _play(self, number: int) -> Outcome:
+        self._played = number
+        rng = generator(derive_key(self._secret, self._scope, "devices", number))
+        outcome = self._fleet.play(number - 1, self._cohorts.sample(number), rng)
+        self._cohorts.did_not_start(outcome.unavailable)
+        return outcome
 
 
 def selection_of(setup: Setup) -> Callable[[int], Outcome]:

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tff_adaptive.config.config import FLAGS
 from tff_adaptive.learning.settings import keywords_of
-from tff_adaptive.runs.config import FLAGS
 
 FLAG = "algorithm_args"
 

@@ -10,15 +10,15 @@ from typing import Any
 
 import ray
 
+from tff_adaptive.config.config import Config
 from tff_adaptive.data.load import load_population
 from tff_adaptive.data.population import Population
 from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.files import replacing
-from tff_adaptive.runs import folder
-from tff_adaptive.runs.config import Config
 from tff_adaptive.runtime.ray import node
 from tff_adaptive.runtime.ray.connection import connected
+from tff_adaptive.store import folder
 from tff_adaptive.sweep.worker import ONE_THREAD, Worker
 
 # A folder's files: their contents and modes, by their names within it.

@@ -6,11 +6,12 @@ import shlex
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
+from tff_adaptive.config import typed_flags
+from tff_adaptive.config.config import Config
 from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
-from tff_adaptive.runs import folder, typed_flags
-from tff_adaptive.runs.config import Config
 from tff_adaptive.runtime import ray
+from tff_adaptive.store import folder
 from tff_adaptive.sweep import running, store
 from tff_adaptive.sweep.description import SweepSettings
 from tff_adaptive.sweep.existing import standings_of_folders

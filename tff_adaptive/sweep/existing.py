@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tff_adaptive.config.config import for_hashing, with_earlier_defaults
 from tff_adaptive.errors import UserError
 from tff_adaptive.privacy.settings import DEFAULT_EPSILON
-from tff_adaptive.runs import folder
-from tff_adaptive.runs.config import for_hashing, with_earlier_defaults
+from tff_adaptive.store import folder
 from tff_adaptive.sweep import arguments, values
 from tff_adaptive.sweep.runs import Run
 from tff_adaptive.sweep.standings import Outcome, Standing

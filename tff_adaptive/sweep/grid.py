@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from tff_adaptive.config.config import FLAGS, Config, overlay, with_preset
 from tff_adaptive.errors import UserError
-from tff_adaptive.runs.config import FLAGS, Config, overlay, with_preset
 from tff_adaptive.settings import Role, declarations
 from tff_adaptive.sweep import arguments, values
 from tff_adaptive.sweep.description import Description, Grid, SweepSettings

@@ -11,7 +11,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams import api_pb2, metadata, summary_v2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from tff_adaptive.runs.board import event_of, hparams_summary, tag
+from tff_adaptive.store.board import event_of, hparams_summary, tag
 from tff_adaptive.sweep import values
 from tff_adaptive.sweep.runs import FAILED, FINISHED, Run
 from tff_adaptive.sweep.standings import Standing

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tff_adaptive.errors import UserError
-from tff_adaptive.runs import folder, logs
+from tff_adaptive.store import folder, logs
 from tff_adaptive.sweep import store, values
 from tff_adaptive.sweep.measures import Measure
 

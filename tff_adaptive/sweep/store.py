@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tff_adaptive.config.config import FLAGS, NAMING_FUNCTIONS, Config, for_hashing
+from tff_adaptive.config.model_defaults import with_model_defaults
 from tff_adaptive.data.load import load_population
 from tff_adaptive.data.population import Clients, Population
 from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
-from tff_adaptive.runs import folder
-from tff_adaptive.runs.config import FLAGS, NAMING_FUNCTIONS, Config, for_hashing
-from tff_adaptive.runs.model_defaults import with_model_defaults
 from tff_adaptive.settings import Role
+from tff_adaptive.store import folder
 from tff_adaptive.sweep.grid import Arm, Configuration, Sweep
 
 RECORD, TRIALS = "sweep_record.json", "trials"

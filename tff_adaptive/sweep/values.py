@@ -4,9 +4,9 @@ import csv
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tff_adaptive.config.config import FLAGS
 from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.learning.settings import short_name
-from tff_adaptive.runs.config import FLAGS
 from tff_adaptive.settings import declarations
 
 DATA = tuple(declared.name for declared in declarations(DataSettings))

@@ -19,7 +19,7 @@ from tff_adaptive.data import ordering, partition
 from tff_adaptive.data.population import Population
 from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.privacy.lineage import OLD_NOISE_ROUNDS, REGROUPED
-from tff_adaptive.runs import folder
+from tff_adaptive.store import folder
 from tff_adaptive.user_code import FROM_PYTHON
 
 _MARKS = 200

@@ -13,7 +13,7 @@ import tree
 
 from tff_adaptive.errors import UserError
 from tff_adaptive.files import replacing
-from tff_adaptive.runs import folder
+from tff_adaptive.store import folder
 
 _KEPT = 2
 

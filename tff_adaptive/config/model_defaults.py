@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from tff_adaptive.config.config import Config, with_preset
+from tff_adaptive.config.inputs import initial_origin, model_spec
 from tff_adaptive.data.population import Population
 from tff_adaptive.models.settings import AUTO, FOR_TABLES
-from tff_adaptive.runs.config import Config, with_preset
-from tff_adaptive.runs.preparation import initial_origin, model_spec
 
 # At the median, the clip would fall on nearly all the clients that have a rare class.
 _TABLE_CLIP_QUANTILE = 0.8

@@ -6,7 +6,7 @@ from tensorboard.plugins.base_plugin import TBContext
 from tensorboard.plugins.hparams.hparams_plugin import HParamsPlugin
 from werkzeug.test import Client
 
-from tff_adaptive.runs.board import Board
+from tff_adaptive.store.board import Board
 
 LINE = {"time": 0.0, "epsilon": 1.5, "clip_norm": 0.1, "clients": 3, "seconds": 0.1}
 LINE |= {"train_loss": 2.0, "test_r2": 0.25, "validation_mae": 1.0, "client_epsilon": 4.0}

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tff_adaptive.config.config import FLAGS, Config, overlay, with_preset
 from tff_adaptive.errors import UserError
 from tff_adaptive.learning.settings import BUILT_IN
-from tff_adaptive.runs.config import FLAGS, Config, overlay, with_preset
-from tff_adaptive.runs.folder import Record
 from tff_adaptive.settings import Role
+from tff_adaptive.store.folder import Record
 
 _MAY_CHANGE = (Role.INCIDENTAL, Role.FILE, Role.LENGTH, Role.BUDGET)
 

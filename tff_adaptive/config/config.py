@@ -7,6 +7,7 @@ import typing
 from collections.abc import Mapping
 from typing import Any
 
+from tff_adaptive.config.presets import PRESETS
 from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.learning.settings import ClientSettings, ServerSettings
@@ -14,7 +15,6 @@ from tff_adaptive.models.settings import ModelSettings
 from tff_adaptive.participation.settings import ParticipationSettings
 from tff_adaptive.preprocessing.settings import PreprocessingSettings
 from tff_adaptive.privacy.settings import PrivacySettings
-from tff_adaptive.runs.presets import PRESETS
 from tff_adaptive.runtime.settings import RuntimeSettings
 from tff_adaptive.settings import FORMAT_VERSION, Role, Settings, declarations, not_with, setting
 from tff_adaptive.user_code import FROM_PYTHON

@@ -1,0 +1,52 @@
+"""The defaults of the model and of the scaling, which depend on each other and on the data."""
+
+from pathlib import Path
+from typing import Any
+
+from tff_adaptive.config.config import Config
+from tff_adaptive.data.population import Population
+from tff_adaptive.models.origin import read_origin
+from tff_adaptive.models.settings import AUTO, BUILT_IN, FOR_TABLES
+from tff_adaptive.preprocessing.encoding import Encoding, is_table
+from tff_adaptive.store import folder
+
+
+def initial_origin(config: Config) -> dict[str, Any] | None:
+    """Returns what `--initial_model` says of itself, if one of our runs wrote it."""
+    if config.model.initial_model is None:
+        return None
+    path = Path(config.model.initial_model)
+    return read_origin(path / folder.MODEL if path.is_dir() else path)
+
+
+def scales_privately(config: Config) -> bool:
+    """Returns `--feature_scaling`, with its default worked out."""
+    if config.preprocessing.feature_scaling:
+        return config.preprocessing.feature_scaling == "private"
+    if config.model.initial_model is not None:
+        earlier = Encoding.from_json((initial_origin(config) or {}).get("encoding"))
+        is_own = any(column.limit for column in earlier.columns)
+    else:
+        is_own = config.model.model in (AUTO, *BUILT_IN)
+    has_constants = config.data.feature_offset or config.data.feature_scale
+    return is_own and not has_constants and server_is_trusted(config)
+
+
+def model_spec(config: Config, population: Population) -> str:
+    """Returns `--model`. A table that is classified as it stands keeps the default by shape."""
+    if config.model.model != AUTO or config.model.initial_model or not is_table(population):
+        return config.model.model
+    as_it_stands = not (is_scaled(config, population) or population.categories)
+    return AUTO if as_it_stands and population.task == "classification" else FOR_TABLES
+
+
+def is_scaled(config: Config, population: Population) -> bool:
+    """A population from Python may have been given its constants when it was made."""
+    has_constants = any(population.reading.get(f"feature_{n}") for n in ("offset", "scale"))
+    return scales_privately(config) and bool(
+        config.preprocessing.feature_scaling or not has_constants
+    )
+
+
+def server_is_trusted(config: Config) -> bool:
+    return config.privacy.noise_at == "server" or not config.privacy.is_private
