@@ -91,7 +91,7 @@ def drawing_from(
     with contextlib.ExitStack() as stack:
         for layer in all_layers(model):
             if is_random(layer):
-                stack.enter_context(_with_attributes(layer._random_generator, _built=True, **keyed))
+                stack.enter_context(with_attributes(layer._random_generator, _built=True, **keyed))
         yield
 
 
@@ -101,7 +101,7 @@ def with_stored_statistics(model: tf.keras.Model) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for layer in all_layers(model):
             if isinstance(layer, tf.keras.layers.BatchNormalization):
-                stack.enter_context(_with_attributes(layer, _get_training_value=lambda _: False))
+                stack.enter_context(with_attributes(layer, _get_training_value=lambda _: False))
         yield
 
 
@@ -113,12 +113,13 @@ def with_calls(
     with contextlib.ExitStack() as stack:
         for layer in all_layers(model):
             if call := call_for(layer):
-                stack.enter_context(_with_attributes(layer, call=call))
+                stack.enter_context(with_attributes(layer, call=call))
         yield
 
 
 @contextlib.contextmanager
-def _with_attributes(target: object, **attributes: Any) -> Iterator[None]:
+def with_attributes(target: object, **attributes: Any) -> Iterator[None]:
+    """Within the block, `target` has these attributes, of which Keras tracks none."""
     before = {name: vars(target)[name] for name in attributes if name in vars(target)}
     vars(target).update(attributes)
     try:

@@ -6,7 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2
-from tensorflow.python.framework import convert_to_constants, function_def_to_graph, op_def_registry
+from tensorflow.python.framework import (
+    auto_control_deps_utils,
+    convert_to_constants,
+    function_def_to_graph,
+    op_def_registry,
+)
 from tensorflow.python.ops import handle_data_util
 from tensorflow.python.util import _pywrap_util_port
 
@@ -16,6 +21,14 @@ def call_with_captures(
 ) -> Any:
     """Calls a concrete function on flat arguments, with `captures` for its `captured_inputs`."""
     return function._call_flat(list(arguments), list(captures))
+
+
+def resources_written(function: Any) -> list[tf.Tensor]:
+    """Returns those of a concrete function's captured variables that it may change."""
+    graph, captured = function.graph, function.captured_inputs
+    read_only = auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
+    placed = enumerate(captured, len(graph.inputs) - len(captured))
+    return [each for i, each in placed if each.dtype == tf.resource and i not in read_only]
 
 
 def with_constant_weights(

@@ -27,6 +27,14 @@ class Stepper:
         """Updates the variables and returns the new state."""
         raise NotImplementedError
 
+    def saved(self, state: Any) -> list[tf.Tensor]:
+        """Returns all that the optimizer has learned, for a client that keeps it between rounds."""
+        raise NotImplementedError
+
+    def restore(self, state: Any, saved: Sequence[tf.Tensor]) -> Any:
+        """Takes up what `saved` gave, and returns the state to go on from."""
+        raise NotImplementedError
+
     def report(self) -> Report:
         """Returns scalars that describe the last step."""
         return collections.OrderedDict()
@@ -81,6 +89,14 @@ class _KerasStepper(Stepper):
             apply(gradients)
         return state
 
+    def saved(self, state: tuple[()]) -> list[tf.Tensor]:
+        return list(map(tf.convert_to_tensor, self._optimizer.variables()))
+
+    def restore(self, state: tuple[()], saved: Sequence[tf.Tensor]) -> tuple[()]:
+        for variable, value in zip(self._optimizer.variables(), saved, strict=True):
+            variable.assign(value)
+        return state
+
     def report(self) -> Report:
         if not isinstance(self._optimizer, keras_adabound.AdaBound):
             return super().report()
@@ -113,3 +129,9 @@ class _TffStepper(Stepper):
         for variable, weight in zip(self._variables, weights, strict=True):
             variable.assign(weight)
         return state
+
+    def saved(self, state: Any) -> list[tf.Tensor]:
+        return tf.nest.flatten(state)
+
+    def restore(self, state: Any, saved: Sequence[tf.Tensor]) -> Any:
+        return tf.nest.pack_sequence_as(state, list(saved))

@@ -40,7 +40,7 @@ class Trace:
 
     def __init__(self, wired: WiredModel, loss: Loss) -> None:
         self.model, self.task = wired.keras, wired.task
-        self._loss = loss
+        self.loss = loss
         extractor, self.trained = frozen_features.split_wired(wired)
         self.extractor = None
         if extractor is not None:
@@ -57,9 +57,9 @@ class Trace:
             )
 
     def _run(self, x: Any, y: Any, key: Any) -> tuple[tf.Tensor, tf.Tensor]:
-        with _keyed(self.model, key), keras_internals.with_calls(self.model, lstm.faster_call):
+        with keyed(self.model, key), keras_internals.with_calls(self.model, lstm.faster_call):
             outputs = self.trained(x, training=True)
-        return tf.add_n([self._loss(y, outputs), *self.model.losses]), tf.stop_gradient(outputs)
+        return tf.add_n([self.loss(y, outputs), *self.model.losses]), tf.stop_gradient(outputs)
 
     def sha256(self) -> str:
         """Hashes all that the model does in training: features, loss, gradients, constraints."""
@@ -85,7 +85,7 @@ class Trace:
 
     def call(self, batch: Any, stand_ins: StandIns) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the loss and the outputs."""
-        return _call(self._forward, [batch["x"], batch["y"], batch["key"]], stand_ins)
+        return call_with(self._forward, [batch["x"], batch["y"], batch["key"]], stand_ins)
 
 
 def function_sha256(traced: Any, weights: Sequence[tf.Variable]) -> str:
@@ -108,7 +108,7 @@ def _bytes_of(constant: tf.Tensor) -> bytes:
     return tf.io.serialize_tensor(constant).numpy()
 
 
-def _call(function: Any, arguments: list[tf.Tensor], stand_ins: StandIns) -> Any:
+def call_with(function: Any, arguments: list[tf.Tensor], stand_ins: StandIns) -> Any:
     """Calls a traced function, with a variable standing in for each handle of the model's."""
     captures = []
     for captured in function.captured_inputs:
@@ -124,7 +124,7 @@ def _call(function: Any, arguments: list[tf.Tensor], stand_ins: StandIns) -> Any
 class _TracedModel(tff.learning.models.VariableModel):
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
-        self._stand_ins: StandIns = {}
+        self.stand_ins: StandIns = {}
         self._trainable = [self._copy(each, True) for each in trace.model.trainable_variables]
         frozen = enumerate(trace.model.non_trainable_variables)
         self.frozen_in_use = {i: self._copy(each, False) for i, each in frozen if trace.reads(each)}
@@ -132,11 +132,11 @@ class _TracedModel(tff.learning.models.VariableModel):
         self._sums = tf.Variable(tf.zeros(4), trainable=False)
 
     def _copy(self, variable: tf.Variable, trainable: bool) -> tf.Variable:
-        if id(variable.handle) not in self._stand_ins:
-            self._stand_ins[id(variable.handle)] = tf.Variable(
+        if id(variable.handle) not in self.stand_ins:
+            self.stand_ins[id(variable.handle)] = tf.Variable(
                 tf.zeros(variable.shape, variable.dtype), trainable, constraint=variable.constraint
             )
-        return self._stand_ins[id(variable.handle)]
+        return self.stand_ins[id(variable.handle)]
 
     @property
     def trainable_variables(self) -> list[tf.Variable]:
@@ -156,16 +156,20 @@ class _TracedModel(tff.learning.models.VariableModel):
         return self._trace.batch_spec
 
     def predict_on_batch(self, batch_input: Any, training: bool = True) -> tf.Tensor:
-        return self._trace.call(batch_input, self._stand_ins)[1]
+        return self._trace.call(batch_input, self.stand_ins)[1]
 
     def forward_pass(self, batch_input: Any, training: bool = True) -> Any:
-        loss, outputs = self._trace.call(batch_input, self._stand_ins)
-        y, counted = self._trace.task.rows(batch_input["y"], outputs)
+        loss, outputs = self._trace.call(batch_input, self.stand_ins)
+        self.count(batch_input["y"], outputs, loss)
+        return tff.learning.models.BatchOutput(loss, outputs, tf.shape(outputs)[0])
+
+    def count(self, y: tf.Tensor, outputs: tf.Tensor, loss: tf.Tensor) -> None:
+        """Adds a batch with this mean loss to the metrics."""
+        y, counted = self._trace.task.rows(y, outputs)
         correct = self._trace.task.correct(y, counted)
         correct = tf.zeros([0]) if correct is None else tf.cast(correct, tf.float32)
         rows, scored = (tf.cast(n, tf.float32) for n in (tf.shape(y)[0], tf.size(correct)))
         self._sums.assign_add(tf.stack([loss * rows, rows, tf.reduce_sum(correct), scored]))
-        return tff.learning.models.BatchOutput(loss, outputs, tf.shape(outputs)[0])
 
     def report_local_unfinalized_metrics(self) -> collections.OrderedDict[str, tf.Tensor]:
         return collections.OrderedDict(sums=self._sums.read_value())
@@ -190,7 +194,7 @@ def _byte_dropout(x: tf.Tensor, rate: float, seed: tf.Tensor) -> tf.Tensor:
 
 
 @contextlib.contextmanager
-def _keyed(model: tf.keras.Model, key: tf.Tensor) -> Iterator[None]:
+def keyed(model: tf.keras.Model, key: tf.Tensor) -> Iterator[None]:
     """Within the block, random layers draw from `key` and batch normalisation is frozen."""
     draws = itertools.count()
 
