@@ -7,38 +7,46 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
+import chardet
 
 from tff_adaptive import limits
 from tff_adaptive.errors import UserError
 from tff_adaptive.problems import warn
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252", "latin_1"]
+_ENCODINGS = ["ascii", "utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_BEGINNING_BYTES = 4096
 
 
-def _decode(data: bytes) -> charset_normalizer.CharsetMatch:
-    # Tables are not prose: judged by how natural all of their text looks, valid UTF-8 can lose
-    # to Windows-1252. So an encoding must decode everything, but only the start is judged.
-    return charset_normalizer.from_bytes(
-        data, 1, 16, threshold=100, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    )[0]
+def _encoding(data: bytes, judged: int) -> str:
+    """Returns the encoding of the first `judged` bytes. chardet names none for control bytes."""
+    found = chardet.detect(data, max_bytes=judged, include_encodings=_ENCODINGS)
+    return found["encoding"] or "utf-8"
 
 
 def read_text(path: Path, source: str) -> str:
     """Returns the text at `path`, which messages call `source`. Every line ends in `\\n`."""
     # The bytes, the text and the cells are in memory together.
     limits.check_memory(source, 3 * path.stat().st_size)
-    decoded = _decode(path.read_bytes())
-    if not decoded.encoding.startswith(("utf", "ascii")):
+    data = path.read_bytes()
+    encoding = _encoding(data, len(data) + 1)
+    try:
+        text = data.decode(encoding).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UserError(
+            f"{source}, line {line} is cut short or in an unknown encoding. Save it as UTF-8."
+        ) from None
+    if encoding.endswith("1252"):
         warn(f"{source} was read as Western European text. If it is not, save it as UTF-8.")
-    text = str(decoded).removeprefix("\ufeff")
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def beginning(path: Path) -> str:
     """Returns a file's first characters, well enough to tell its format."""
     with path.open("rb") as file:
-        return str(_decode(file.read(4096))).lstrip("\ufeff\xef\xbb\xbf")
+        data = file.read(2 * _BEGINNING_BYTES)
+    text = data[:_BEGINNING_BYTES].decode(_encoding(data, _BEGINNING_BYTES), "replace")
+    return text.lstrip("\ufeff\xef\xbb\xbf")
 
 
 def is_json(text: str) -> bool:

@@ -60,4 +60,5 @@ def _grid(sheet: Any, source: str) -> Grid:
     columns = [pa.array(map(as_text, column), pa.string()) for column in zip(*rows, strict=True)]
     cells = pa.table(columns, list(map(str, range(len(columns)))))
     first = (sheet.start or (0, 0))[0] + 1
-    return Grid(f"{source}, sheet {sheet.name!r}", cells, first + np.arange(len(rows)))
+    widths = np.array([len(row) * any(cell != "" for cell in row) for row in rows], np.int32)
+    return Grid(f"{source}, sheet {sheet.name!r}", cells, first + np.arange(len(rows)), widths)
