@@ -109,7 +109,7 @@ def test_no_client_moves_the_sum_by_more_than_is_charged(
     moved = np.linalg.norm(output.result - private.run([*cohort, *absent]).result)
     stddev = output.measurements["private"]["noise_stddev"]
     # A client that adds its own noise rounds afterwards, which blurs this view but costs nothing.
-    slack = 2e-3 if private.plan.noise_at == "client" and private.plan.secure_aggregation else 1e-5
+    slack = 2e-3 if private.plan.trust.noise_is_local and private.plan.secure_aggregation else 1e-5
     assert moved <= stddev / private.plan.update_noise_multiplier * (1 + slack)
 
 
@@ -118,7 +118,7 @@ def test_the_stated_noise_lands_whatever_the_cohort(private, reporting):
     output = private.run([np.zeros(private.size)] * reporting)
     stated = output.measurements["private"]["noise_stddev"]
     assert stated >= 2 * private.plan.update_noise_multiplier * (1 - 1e-6)
-    draws = reporting if private.plan.noise_at == "client" else 1
+    draws = reporting if private.plan.trust.noise_is_local else 1
     assert output.result.std() == pytest.approx(stated * draws**0.5, rel=0.03)
 
 

@@ -92,7 +92,7 @@ def check_fresh_entropy(settings):
     assert len({int(s[name][0]) for s in states for name in ("noise_key", "public_key")}) == 4
     update = np.full(4000, 4000**-0.5, np.float32)
     first, second = (process.next(states[0], [update] * 3).result * 60 for _ in range(2))
-    draws = 3 if plan.noise_at == "client" else 1
+    draws = 3 if plan.trust.noise_is_local else 1
     assert np.std(first) == pytest.approx(plan.update_noise_multiplier * draws**0.5, rel=0.07)
     assert np.mean(first != second) > 0.9
     assert np.isfinite(process.next(states[1], []).result).all()

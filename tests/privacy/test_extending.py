@@ -8,6 +8,7 @@ from scipy import signal
 
 from tff_adaptive.errors import UserError
 from tff_adaptive.privacy import catalog, design
+from tff_adaptive.privacy.accounted import AccountedPlan
 from tff_adaptive.privacy.mechanisms.base import Mechanism
 from tff_adaptive.privacy.neighbours import Neighbours
 from tff_adaptive.privacy.plan import PrivacyPlan
@@ -65,7 +66,7 @@ def listed(monkeypatch):
     ]:
         entry = types.SimpleNamespace(load=lambda kind=kind: kind, pairs_with=pairs)
         monkeypatch.setitem(table, name, entry)
-        for owner in (PrivacySettings, PrivacyPlan):
+        for owner in (PrivacySettings, AccountedPlan, PrivacyPlan):
             declared = next(each for each in declarations(owner) if each.name == flag)
             monkeypatch.setitem(vars(declared), "choices", tuple(table))
 

@@ -60,7 +60,6 @@ def test_epsilon_matches_another_accountant(population, cohort, noise, rounds, d
         ({"sampling": "fixed"}, 9.39),  # Nothing true is below a quorum's 8.81.
         ({"sampling": "fixed", "quorum": 100}, 9.39),
         ({"sampling": "fixed", "accountant": "rdp"}, 14.1),  # 3.56 without the factor 2.
-        ({"sampling": "fixed", "tight_accounting": False}, 14.1),
         ({"sampling": "cyclic"}, 1.71),
         ({"report_chance": 0.25, "dropout_chance": 0.1}, 1.71),
         ({"quorum": 120}, 8.81),
@@ -229,7 +228,7 @@ def test_skellam_noise_gets_no_credit_that_is_the_gaussians_alone(changes):
 
 def test_against_the_server_only_the_fewest_honest_survivors_count():
     bounds = {"max_dropout_fraction": 0.3, "max_colluding_fraction": 0.2}
-    plan = plan_with(**DISTRIBUTED, **bounds, noise_multiplier=40, tight_accounting=False)
+    plan = plan_with(**DISTRIBUTED, **bounds, noise_multiplier=40, population=120)
     accountant = dp_accounting.rdp.RdpAccountant(renyi.ORDERS)
     accountant.compose(dp_accounting.GaussianDpEvent(40 * math.sqrt(0.5) / 2), 100)
     keyed = plan.epsilon_against_server(100, keyed=True)
@@ -317,3 +316,23 @@ def test_a_vanishing_budget_buys_the_noise_at_which_delta_covers_everything(budg
     assert plan.epsilon_after(1) == 0
     # The total variation between two Gaussians is their distance over sqrt(2 pi) deviations.
     assert plan.noise_multiplier == pytest.approx(1 / (2.5066 * plan.delta), rel=0.02)
+
+
+@pytest.mark.parametrize(("population", "delta"), [(3383, 1e-5), (10**4, 1e-5), (10**6, 1e-7)])
+def test_the_default_delta_follows_the_population(population, delta):
+    sizes = {"population": population, "clients_per_round": 10, "rounds": 1, "noise_multiplier": 1}
+    assert PrivacyPlan(**sizes).delta == delta
+    assert PrivacyPlan(**sizes, delta=1e-3).delta == 1e-3
+
+
+def test_nothing_changes_a_plan():
+    def build():
+        return plan_with(sampling="cyclic", mechanism="banded", bands=3)
+
+    plan = build()
+    for name in ("noise_multiplier", "sampler", "trust", "anything_else"):
+        with pytest.raises(dataclasses.FrozenInstanceError):
+            setattr(plan, name, 0)
+    plan.noise.strategy = plan.sampler.plan = plan.trust.sampler = None
+    assert plan == build() and hash(plan) == hash(build())
+    assert plan.epsilon_after(7) == build().epsilon_after(7)

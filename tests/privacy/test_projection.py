@@ -20,7 +20,9 @@ DEPLOYMENT = {"deployment_population": 90_000, "deployment_cohort": 1000}
     ],
 )
 def test_the_run_has_the_deployments_noise_on_its_mean_and_its_own_epsilon(settings, ratio):
-    real = PrivacyPlan(population=90_000, clients_per_round=1000, rounds=40, epsilon=2, **settings)
+    real = PrivacyPlan(
+        delta=1e-5, population=90_000, clients_per_round=1000, rounds=40, epsilon=2, **settings
+    )
     plan = PrivacyPlan(**SIZES, **DEPLOYMENT, deployment_epsilon=2, **settings)
     assert plan.update_noise_multiplier * ratio == pytest.approx(real.update_noise_multiplier)
     assert plan.strategy == real.strategy
@@ -39,7 +41,9 @@ def test_the_run_has_the_deployments_noise_on_its_mean_and_its_own_epsilon(setti
 
 def test_a_quorum_grows_with_the_cohort():
     plan = PrivacyPlan(**SIZES, **DEPLOYMENT, deployment_epsilon=2, quorum=40)
-    real = PrivacyPlan(population=90_000, clients_per_round=1000, rounds=40, epsilon=2, quorum=800)
+    real = PrivacyPlan(
+        delta=1e-5, population=90_000, clients_per_round=1000, rounds=40, epsilon=2, quorum=800
+    )
     assert plan.noise_multiplier / 40 == pytest.approx(real.noise_multiplier / 800)
 
 

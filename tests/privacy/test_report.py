@@ -43,7 +43,7 @@ def test_the_report_states_the_guarantee_for_the_rounds_run_and_its_limits():
 def test_each_mechanism_has_its_own_words():
     fixed = report(plan_with(sampling="fixed"))
     assert "replacing one client." in fixed and "Dong, Roth and Su" in fixed
-    assert "RDP, dp-accounting" in report(plan_with(sampling="fixed", tight_accounting=False))
+    assert "RDP, dp-accounting" in report(plan_with(sampling="fixed", accountant="rdp"))
     assert "displace" in report(plan_with(quorum=100))
     local = report(plan_with(noise_at="client"))
     assert "replacing one client's data" in local and "adding or removing" not in local

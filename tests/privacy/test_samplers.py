@@ -59,7 +59,7 @@ def test_every_sampler_keeps_to_its_rate_its_pattern_and_its_secret(sampling):
     runs = np.array([sampled(plan, b"%d" % seed) for seed in range(40)])
     assert runs.mean() == pytest.approx(12 / 50, abs=0.01)
     for taken in runs:
-        check_limits(taken, *plan._sampler.pattern(24))
+        check_limits(taken, *plan.sampler.pattern(24))
     np.testing.assert_array_equal(sampled(plan, b"0"), runs[0])
     assert (runs[0] != runs[1]).any() and (sampled(plan, None) != sampled(plan, None)).any()
 

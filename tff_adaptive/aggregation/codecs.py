@@ -66,7 +66,7 @@ class Codec(abc.ABC):
 
 
 def codec_for(plan: PrivacyPlan, size: int) -> Codec:
-    if encoding.is_distributed(plan):
+    if plan.trust.noise_in_shares:
         return _SkellamShares(plan, size)
     if not encoding.value_bits(plan):
         return _Floats(plan, size)
@@ -84,7 +84,7 @@ class _Clipped(Codec):
     def _with_client_noise(
         self, public: Round, update: tf.Tensor, bit: tf.Tensor, key: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        if not encoding.is_local(self._plan):
+        if not self._plan.trust.noise_is_local:
             return update, bit
         stddev = self._stddev(public.clip_norm)
         return gaussian_noise.add_noise(self._plan, update, bit, stddev, key)[:2]
@@ -110,7 +110,9 @@ class _SharedGrid(_Clipped):
         self._grid = encoding.grid_for(plan, size)
         self._width = encoding.modulus_bits(plan)
         # A bit with its own noise is private already, and is no longer a whole number.
-        self._masks_bit = self._adaptive and plan.secure_aggregation and not encoding.is_local(plan)
+        self._masks_bit = (
+            self._adaptive and plan.secure_aggregation and not plan.trust.noise_is_local
+        )
         if plan.secure_aggregation:
             self.moduli = (self._width, encoding.COUNT_MODULUS_BITS)[: 1 + self._masks_bit]
 
@@ -134,7 +136,7 @@ class _SharedGrid(_Clipped):
         count = tf.cast(bits[0], tf.float32) if bits else tf.zeros([])
         count = count / 2 if self._masks_bit else count
         step = self._step(public)
-        norm = public.clip_norm if encoding.is_local(self._plan) else self._grid.norm_bound * step
+        norm = public.clip_norm if self._plan.trust.noise_is_local else self._grid.norm_bound * step
         rotated = tf.cast(integers, tf.float64) * tf.cast(step, tf.float64)
         total = vectors.unrotate(rotated, public.rotation_key, self._size)
         return Decoded(total, count, self._stddev(norm))

@@ -56,14 +56,6 @@ def sum_bits(bits: int, largest_cohort: int) -> int:
     return bits + (largest_cohort - 1).bit_length()
 
 
-def is_distributed(plan: PrivacyPlan) -> bool:
-    return plan.is_private and plan.noise_at == "distributed"
-
-
-def is_local(plan: PrivacyPlan) -> bool:
-    return plan.is_private and plan.noise_at == "client"
-
-
 def value_bits(plan: PrivacyPlan) -> int:
     """The bits that each weight is rounded to, or 0 for float32."""
     if plan.compression_bits or not plan.secure_aggregation:
@@ -78,7 +70,7 @@ def modulus_bits(plan: PrivacyPlan) -> int:
     largest possible cohort. Distributed noise is inside the sum, and wrapping only costs accuracy.
     """
     bits = value_bits(plan)
-    return bits if is_distributed(plan) else sum_bits(bits, plan.largest_cohort)
+    return bits if plan.trust.noise_in_shares else sum_bits(bits, plan.largest_cohort)
 
 
 def upload_bytes_per_client(plan: PrivacyPlan, number_of_weights: int) -> int:
@@ -94,13 +86,13 @@ def upload_bytes_per_client(plan: PrivacyPlan, number_of_weights: int) -> int:
         update = -(-size * bits // 8) + own_scale
     if plan.clipping != "adaptive":
         return update
-    return update + (4 if plan.secure_aggregation or is_local(plan) else 1)
+    return update + (4 if plan.secure_aggregation or plan.trust.noise_is_local else 1)
 
 
 def grid_for(plan: PrivacyPlan, number_of_weights: int) -> Grid:
     """Returns the grid for a plan that clips and rounds."""
     bits, size = value_bits(plan), rotated_size(number_of_weights)
-    if is_distributed(plan):
+    if plan.trust.noise_in_shares:
         return _skellam_grid(plan, bits, size)
     limit = 2 ** (bits - 1) - 1
     # Rotated coordinates are nearly normal, with standard deviation norm / sqrt(size). Few bits are
@@ -108,7 +100,7 @@ def grid_for(plan: PrivacyPlan, number_of_weights: int) -> Grid:
     stddevs = min(3 + bits / 4, 6, math.sqrt(size))
     longest = limit * math.sqrt(size) / stddevs
     clip_steps = longest
-    if is_local(plan):
+    if plan.trust.noise_is_local:
         noise_norm = plan.update_noise_multiplier * (math.sqrt(size) + _ROUNDING_TAIL)
         clip_steps /= 1 + noise_norm
     return Grid(clip_steps, limit, rounded_norm_bound(longest, size))

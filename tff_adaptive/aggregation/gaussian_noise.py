@@ -14,7 +14,7 @@ Buffers = OrderedDict[str, tf.Tensor]
 
 def initial_buffers(plan: PrivacyPlan, size: int) -> Buffers:
     """Returns what correlated noise keeps between rounds. It is empty for independent noise."""
-    rows = plan._mechanism.buffers
+    rows = plan.noise.buffers
     shapes = {"update": [rows, size], "count": [rows]} if rows else {}
     return OrderedDict((name, tf.zeros(shape, tf.float64)) for name, shape in shapes.items())
 
@@ -31,11 +31,9 @@ def add_noise(
     following = OrderedDict(buffers or {})
 
     def noised(name: str, value: tf.Tensor, bound: Any, stddev: Any, key: tf.Tensor) -> tf.Tensor:
-        if not plan._mechanism.buffers:
+        if not plan.noise.buffers:
             return queries.noised(queries.KeyedGaussianSumQuery(bound, stddev, key), value)
-        query = queries.KeyedCorrelatedSumQuery(
-            plan._mechanism, bound, stddev, key, following[name]
-        )
+        query = queries.KeyedCorrelatedSumQuery(plan.noise, bound, stddev, key, following[name])
         value, state, _ = query.get_noised_result(value, query.initial_global_state())
         following[name] = state.buffers
         return value

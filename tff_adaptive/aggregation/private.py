@@ -98,9 +98,9 @@ class _Steps:
 
     def fresh_ticket(self) -> Any:
         plan = self.plan
-        draws = encoding.value_bits(plan) or encoding.is_local(plan)
+        draws = encoding.value_bits(plan) or plan.trust.noise_is_local
         key = fresh_key() if draws else tf.zeros([2], tf.int64)
-        return OrderedDict(key=key, asked=plan.most_asked if encoding.is_distributed(plan) else 0)
+        return OrderedDict(key=key, asked=plan.most_asked if plan.trust.noise_in_shares else 0)
 
     def client(self, public: Round, value: Any, ticket: Any) -> Any:
         update = self.flattener.flatten(value)
@@ -124,7 +124,7 @@ class _Steps:
         sums = Message(tuple(plain), tuple(masked))
         total, count, stddev = self.codec.decode(self.announce(state), sums, noise_key)
         buffers = state.get("noise_buffers")
-        if plan.is_private and plan.noise_at == "server":
+        if plan.trust.server_adds_noise:
             total, count, buffers = gaussian_noise.add_noise(
                 plan, total, count, stddev, noise_key, buffers
             )

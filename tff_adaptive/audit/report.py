@@ -49,8 +49,8 @@ def in_words(plan: PrivacyPlan, results: Results) -> str:
 
 def _schedule(plan: PrivacyPlan) -> str:
     """Says when canaries took part, and what the adversary knows of that."""
-    separation, cap = plan._sampler.pattern(plan.rounds)
-    if not plan._sampler.is_secret:
+    separation, cap = plan.sampler.pattern(plan.rounds)
+    if not plan.sampler.is_secret:
         return (
             "Canaries followed the worst schedule that the limits allow, and the adversary knows "
             "it: each began as early as the cohorts had room"
@@ -124,9 +124,9 @@ def _limits(plan: PrivacyPlan, results: Results) -> list[str]:
             f"The model has only {weights:,} trainable weights for {plan.rounds} rounds, so random "
             "directions overlap. The bound stays valid but is weak, and the estimate is rough."
         )
-    room = plan.largest_cohort * plan._sampler.pattern(plan.rounds).separation
+    room = plan.largest_cohort * plan.sampler.pattern(plan.rounds).separation
     room = min(room, plan.largest_cohort * plan.rounds)
-    if not plan._sampler.is_secret and results["canaries"] > GROUP_OVER_COHORT * room:
+    if not plan.sampler.is_secret and results["canaries"] > GROUP_OVER_COHORT * room:
         limits.append(
             "The cohorts had no room for some canaries to follow that schedule, and they never "
             f"took part. For a stronger bound, use --canaries={int(GROUP_OVER_COHORT * room)} or "
@@ -140,7 +140,7 @@ def _limits(plan: PrivacyPlan, results: Results) -> list[str]:
             "noise. The rest, mostly other clients' updates, hides canaries from this attack but "
             "not from an adversary who knows those clients, so both values understate the leak."
         )
-    if plan.noise_at == "client":
+    if plan.trust.noise_is_local:
         limits.append(
             "The claim is against a server that reads each client's message. The audit sees only "
             "their sum, with everyone's noise, so expect values far below the claim."
@@ -150,7 +150,7 @@ def _limits(plan: PrivacyPlan, results: Results) -> list[str]:
             "The claim allows for one update being swapped for its opposite. A canary moves the "
             "sum half as far as that, so expect values well below the claim."
         )
-    if plan.noise_at == "distributed":
+    if plan.trust.noise_in_shares:
         limits.append("The separate guarantee against the server is not audited.")
     if (
         plan.clipping == "adaptive"

@@ -22,7 +22,7 @@ def examine(
 ) -> tuple[dict[str, Any], Finding, Finding]:
     """Returns the results, and the findings from every round and from the final model."""
     canaries, dimension = len(seen.keys), seen.releases.shape[1]
-    schedule, rate = seen.schedule, plan._sampler.participation_probability
+    schedule, rate = seen.schedule, plan.sampler.participation_probability
     opportunities = max(schedule.opportunities, 1)
     reports = max(plan.clients_per_round * plan.report_chance, 1)
     reporting = min(reports, plan.quorum or reports) / plan.clients_per_round

@@ -46,7 +46,7 @@ class Observations:
 def observe(ready: Setup, canaries: int, store: IO[bytes], console: Console) -> Observations:
     """Runs every round. The releases go into `store`, as together they may not fit in memory."""
     plan, clients = ready.schedule.plan, ready.population.train
-    schedule, correlated = CanarySchedule(ready, canaries), bool(plan._mechanism.buffers)
+    schedule, correlated = CanarySchedule(ready, canaries), bool(plan.noise.buffers)
     dimension = sum(weight.shape.num_elements() for weight in ready.model.trainable_weights)
     keys = [derive_key(ready.secret, ready.record.scope, "canary", n) for n in range(canaries)]
     inputs = CanaryInputs(ClientInputs(clients, ready.features), keys, dimension)
@@ -72,7 +72,7 @@ def observe(ready: Setup, canaries: int, store: IO[bytes], console: Console) -> 
     store.flush()
     releases = np.memmap(store, np.float32, "r+", shape=(plan.rounds, dimension))
     if correlated:
-        energy = _decorrelate(releases, plan._mechanism.coefficients(plan.rounds))
+        energy = _decorrelate(releases, plan.noise.coefficients(plan.rounds))
     return Observations(
         keys=keys,
         releases=releases,
@@ -85,9 +85,7 @@ def observe(ready: Setup, canaries: int, store: IO[bytes], console: Console) -> 
 
 
 def _energy(plan: PrivacyPlan, release: np.ndarray, metrics: RoundMetrics) -> float:
-    draws = 1
-    if plan.noise_at == "client":
-        draws = 0 if metrics.abandoned else metrics.clients
+    draws = plan.trust.draws(0 if metrics.abandoned else metrics.clients)
     if not draws:  # No noise was due, and none is missing.
         return release.size
     return float(release @ release) / (draws * _stddev(plan, metrics) ** 2)

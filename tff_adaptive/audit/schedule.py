@@ -32,10 +32,10 @@ class CanarySchedule:
 
     def __init__(self, ready: Setup, canaries: int) -> None:
         self._plan = plan = ready.schedule.plan
-        self._select, self._pattern = selection_of(ready), plan._sampler.pattern(plan.rounds)
+        self._select, self._pattern = selection_of(ready), plan.sampler.pattern(plan.rounds)
         self._canaries = np.arange(plan.population - canaries, plan.population)
         self._next_allowed, self._participations = np.zeros((2, plan.population), np.int64)
-        self.scripted, self.limits_kept = not plan._sampler.is_secret, True
+        self.scripted, self.limits_kept = not plan.sampler.is_secret, True
         self.turns, self.opportunities = None, canaries * plan.rounds
         if not canaries or not (self.scripted or self._pattern.separation > 1):
             return
@@ -47,7 +47,7 @@ class CanarySchedule:
         else:
             groups = plan.cohorts(ready.secret, ready.record.scope).first_turns(self._canaries)
             used = self._rounds_by_turn(self._pattern.separation)
-        self.turns = Turns.of(plan._mechanism.coefficients(plan.rounds), used, groups)
+        self.turns = Turns.of(plan.noise.coefficients(plan.rounds), used, groups)
         self.opportunities = int(used.sum(axis=(1, 2))[groups].sum())
 
     def outcome(self, number: int) -> Outcome:

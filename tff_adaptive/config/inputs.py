@@ -29,7 +29,7 @@ def scales_privately(config: Config) -> bool:
     else:
         is_own = config.model.model in (AUTO, *BUILT_IN)
     has_constants = config.data.feature_offset or config.data.feature_scale
-    return is_own and not has_constants and server_is_trusted(config)
+    return is_own and not has_constants and config.privacy.trusts_server
 
 
 def model_spec(config: Config, population: Population) -> str:
@@ -46,7 +46,3 @@ def is_scaled(config: Config, population: Population) -> bool:
     return scales_privately(config) and bool(
         config.preprocessing.feature_scaling or not has_constants
     )
-
-
-def server_is_trusted(config: Config) -> bool:
-    return config.privacy.noise_at == "server" or not config.privacy.is_private

@@ -7,16 +7,11 @@ differs may have.
 
 import functools
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy import stats
 
-from tff_adaptive.errors import UserError
-from tff_adaptive.privacy.settings import PlanSizes
-
-if TYPE_CHECKING:
-    from tff_adaptive.privacy.plan import PrivacyPlan
+from tff_adaptive.privacy.settings import PlanSizes, PrivacySettings
 
 # The probability that the masking protocol fails in a round within its bound on dropouts.
 PROTOCOL_FAILURE = 2.0**-40
@@ -33,6 +28,8 @@ class Turnout:
         self._population, self._cohort = sizes.population, sizes.clients_per_round
         self._quorum = sizes.quorum
         self._rate = self._cohort / self._population
+        # Calibration asks for this at every noise multiplier that it tries.
+        self.abandonment_probability = functools.cache(self._abandonment_probability)
 
     @property
     def most_sampled(self) -> int:
@@ -69,13 +66,24 @@ class Turnout:
         safe = (f for f in allowed if self.too_many_lost_probability(f) <= PROTOCOL_FAILURE / 16)
         return next(safe, allowed[-1])
 
-    def abandonment_probability(self, dropout_fraction: float) -> float:
+    def _abandonment_probability(self, dropout_fraction: float) -> float:
         """Bounds the probability that one round is abandoned."""
         probability = self.too_few_probability(self.minimum_survivors(dropout_fraction))
         if not self._sizes.everyone_reports or self._quorum is not None:
             # When nobody can be lost, no mask needs recovering and the protocol cannot fail.
             probability += self.too_many_lost_probability(dropout_fraction) + PROTOCOL_FAILURE
         return min(1.0, probability)
+
+    def honest_noise_share(self, settings: PrivacySettings, keyed: bool) -> float:
+        """See `PrivacyPlan.honest_noise_share`."""
+        assert settings.max_dropout_fraction is not None
+        kept = 1 - settings.max_dropout_fraction
+        honest = 1 - settings.max_colluding_fraction / kept
+        survivors = self.minimum_survivors(settings.max_dropout_fraction)
+        surviving = survivors * settings.secure_aggregation / self.most_sampled_in_practice
+        if keyed and self._sizes.everyone_reports:
+            surviving = max(surviving, kept)
+        return honest * surviving
 
     def too_few_probability(self, threshold: int) -> float:
         if (self._quorum or threshold) < threshold:
@@ -119,23 +127,3 @@ class Turnout:
         else:
             log_moments = self._cohort * np.log1p(growth / size)
         return math.exp(min(0.0, np.min(log_moments - level * _EXPONENTS)))
-
-
-def refusal(plan: "PrivacyPlan", turnout: Turnout, probability: float) -> UserError:
-    """The error for a plan whose `probability` of abandoning a round uses up delta."""
-    if probability < 2 * PROTOCOL_FAILURE:
-        advice = "Lower --epsilon (or raise --noise_multiplier), or raise --delta."
-    elif 2 * turnout.too_few_probability(plan.minimum_survivors) >= probability:
-        other = "use --sampling=fixed" if plan.everyone_reports else "lose fewer clients"
-        advice = f"Raise --clients_per_round, or {other}."
-    elif plan.quorum is not None:
-        advice = "Raise --quorum towards the number sampled, or raise --max_dropout_fraction."
-    else:
-        advice = "Raise --clients_per_round or --max_dropout_fraction, or lose fewer clients."
-    return UserError(
-        f"--secure_aggregation may abandon a round, when fewer than {plan.minimum_survivors} "
-        f"clients report or over {plan.max_dropout_fraction:.0%} of those who start are lost. "
-        f"That shows in the model, and its probability (up to "
-        f"{min(1, probability * plan.rounds):.2g} in {plan.rounds} rounds), times "
-        f"1 + e^epsilon, uses up --delta={plan.delta:g}. {advice}"
-    )

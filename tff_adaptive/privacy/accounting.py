@@ -86,12 +86,10 @@ class Accountant:
 
     Attributes:
       preferred: "pld" or "rdp". RDP is also used where a PLD cannot be had.
-      tight: If false, epsilon is computed as version 1 did, which is never lower.
     """
 
     delta: float
     preferred: str = "pld"
-    tight: bool = True
 
     def method(self, charge: Charge) -> str:
         """Returns "pld" or "rdp"."""
@@ -99,7 +97,6 @@ class Accountant:
         has_pld = self.delta >= _SMALLEST_PLD_DELTA and all(
             isinstance(step.noise, dp_accounting.GaussianDpEvent)
             and step.noise.noise_multiplier >= _SMALLEST_PLD_NOISE
-            and (self.tight or not step.has_fixed_size)
             for step, _ in steps
         )
         return self.preferred if has_pld or self._single_gaussian(charge) else "rdp"
@@ -128,7 +125,7 @@ class Accountant:
 
     def _single_gaussian(self, charge: Charge) -> float | None:
         """Gaussian releases without sampling compose to one. Returns its noise multiplier."""
-        rho = zcdp(charge) if self.tight else None
+        rho = zcdp(charge)
         return (2 * rho) ** -0.5 if rho and 2 * rho <= _SMALLEST_EXACT_NOISE**-2 else None
 
     def _curve(self, charge: Charge) -> Callable[[float], float]:
@@ -200,6 +197,13 @@ def round_up(value: float, decimals: int = EPSILON_DECIMALS) -> float:
         return math.inf
     nearest = round(float(value), decimals)
     return nearest if nearest >= value else round(nearest + 10.0**-decimals, decimals)
+
+
+def format_epsilon(epsilon: float | None) -> str:
+    """Writes every decimal that the plan kept, because dropping one could round down."""
+    if epsilon is None or math.isinf(epsilon):
+        return "unbounded"
+    return f"{epsilon:.4f}".rstrip("0").rstrip(".")
 
 
 def _steps(charge: Charge) -> _Steps:

@@ -1,22 +1,40 @@
-"""The samplers and noise mechanisms on offer, and the pairs of them that have a privacy proof.
+"""The trust models, samplers and mechanisms on offer, and the pairs that have a privacy proof.
 
 Classes are named here and imported on first use, so that `--help` need not load the accountant.
 """
 
+import dataclasses
+import functools
 import pkgutil
-from typing import Any, NamedTuple
+from typing import Any
 
 from tff_adaptive.errors import UserError
 
+_resolve_name = functools.cache(pkgutil.resolve_name)
 
-class Entry(NamedTuple):
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
     """A class, as `module:name` within this package, and the names that it may be paired with."""
 
     path: str
     pairs_with: tuple[str, ...] = ()
 
     def load(self) -> Any:
-        return pkgutil.resolve_name(f"{__package__}.{self.path}")
+        return _resolve_name(f"{__package__}.{self.path}")
+
+
+@dataclasses.dataclass(frozen=True)
+class TrustEntry(Entry):
+    """A trust model, with what the flags' checks must know of it.
+
+    Attributes:
+      trusts_server: Whether the server may see sums without noise, as correlated noise and
+        preprocessing need.
+    """
+
+    trusts_server: bool = False
+    needs_secure_aggregation: bool = False
 
 
 # A pair is accepted if either of its two entries names the other.
@@ -30,6 +48,11 @@ MECHANISMS = {
     "gaussian": Entry("mechanisms.gaussian:Gaussian"),
     "banded": Entry("mechanisms.banded:Banded", ("cyclic", "min_separation")),
     "blt": Entry("mechanisms.blt:BufferedLinearToeplitz", ("min_separation",)),
+}
+TRUSTS = {
+    "server": TrustEntry("trust.central:Central", trusts_server=True),
+    "distributed": TrustEntry("trust.distributed:Distributed", needs_secure_aggregation=True),
+    "client": TrustEntry("trust.local:Local"),
 }
 
 

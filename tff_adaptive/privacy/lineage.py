@@ -1,13 +1,12 @@
 """Composes a run with the earlier runs that made its initial model."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tff_adaptive.errors import UserError
+from tff_adaptive.privacy import design
+from tff_adaptive.privacy.accounted import AccountedPlan
 from tff_adaptive.privacy.accounting import Charge
-
-if TYPE_CHECKING:
-    from tff_adaptive.privacy.plan import PrivacyPlan
 
 # Set in an earlier plan whose clients held this run's examples, but divided otherwise. One client
 # of this run was then part of many, and that plan's epsilon says nothing of it.
@@ -19,21 +18,21 @@ SEEDED = "seeded"
 
 
 def composed_epsilon(
-    plan: "PrivacyPlan", earlier: Sequence[Mapping[str, Any]], rounds: int
+    plan: AccountedPlan, earlier: Sequence[Mapping[str, Any]], rounds: int
 ) -> tuple[float | None, bool]:
     """See `PrivacyPlan.epsilon_with`."""
     if any(REGROUPED in each for each in earlier):
         return None, False
     try:
-        runs = [(_restored(plan, each), each["rounds"]) for each in earlier if _released(each)]
+        runs = [(_restored(each), each["rounds"]) for each in earlier if _released(each)]
     except (KeyError, TypeError) as error:
         raise UserError(f"An earlier run's privacy plan cannot be read: {error}.") from None
     runs.append((plan, rounds))
     if not all(run.is_private for run, _ in runs):
         return None, True
-    alike = len({run._neighbours for run, _ in runs}) == 1
-    charges = (run._charge(n) if alike else run._charge_for_replaced_data(n) for run, n in runs)
-    return plan._accountant.epsilon(sum(charges, Charge())), alike
+    alike = len({run.trust.neighbours for run, _ in runs}) == 1
+    charges = (run.charge(n) if alike else run.charge_for_replaced_data(n) for run, n in runs)
+    return plan.epsilon_of(sum(charges, Charge())), alike
 
 
 def _released(stored: Mapping[str, Any]) -> bool:
@@ -43,7 +42,10 @@ def _released(stored: Mapping[str, Any]) -> bool:
     return bool(stored["rounds"] or any(map(stored.get, parts)) or not stored["noise_multiplier"])
 
 
-def _restored(like: "PrivacyPlan", stored: Mapping[str, Any]) -> "PrivacyPlan":
-    fields = {name: stored[name] for name in stored.keys() - {OLD_NOISE_ROUNDS, SEEDED}}
+def _restored(stored: Mapping[str, Any]) -> AccountedPlan:
+    fields = {
+        name: stored[name]
+        for name in stored.keys() - {OLD_NOISE_ROUNDS, SEEDED, "tight_accounting"}
+    }
     fields["rounds"] = max(stored["rounds"], 1)
-    return type(like)(**fields)
+    return design.completed(AccountedPlan(**fields))

@@ -1,7 +1,6 @@
 """The cost of one Gaussian release over all clients before training, such as columns' means."""
 
 import math
-from typing import TYPE_CHECKING
 
 import dp_accounting
 
@@ -10,9 +9,6 @@ from tff_adaptive.privacy import accounting, catalog
 from tff_adaptive.privacy.accounting import Accountant, Charge
 from tff_adaptive.privacy.neighbours import Neighbours
 from tff_adaptive.privacy.settings import PlanSettings, PrivacySettings
-
-if TYPE_CHECKING:
-    from tff_adaptive.privacy.plan import PrivacyPlan
 
 
 def charge(plan: PlanSettings, neighbours: Neighbours) -> Charge:
@@ -38,18 +34,21 @@ def noise_multiplier_for_share(
     if not budget or not 0 < share < 1:
         raise ValueError(f"Expected a budget and a share between 0 and 1: {budget}, {share}.")
     distance = catalog.SAMPLERS[settings.sampling].load().neighbours.distance
-    noise = _noise_for_whole_budget(budget, settings.delta) * distance / math.sqrt(share)
+    noise = (
+        _noise_for_whole_budget(budget, settings.delta_for(population))
+        * distance
+        / math.sqrt(share)
+    )
     if settings.deployment_epsilon and settings.deployment_population:
         noise *= population / settings.deployment_population
     return float(f"{noise:.4g}")
 
 
-def share_taken(plan: "PrivacyPlan", rounds: int) -> float | None:
-    """Returns preprocessing's share of what `rounds` spend, as `noise_multiplier_for_share` has."""
-    spent = plan.epsilon_after(rounds)
+def share_taken(plan: PlanSettings, neighbours: Neighbours, spent: float | None) -> float | None:
+    """Returns preprocessing's share of the epsilon `spent`, as `noise_multiplier_for_share` has."""
     if plan.preprocessing_noise_multiplier is None or not spent or math.isinf(spent):
         return None
-    noise = plan.preprocessing_noise_multiplier / plan._neighbours.distance
+    noise = plan.preprocessing_noise_multiplier / neighbours.distance
     return min(1.0, (_noise_for_whole_budget(spent, plan.delta) / noise) ** 2)
 
 

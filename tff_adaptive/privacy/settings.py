@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tff_adaptive.errors import UserError
 from tff_adaptive.privacy import catalog
 from tff_adaptive.settings import Need, Role, Settings, not_with, only_with, setting
 
 DEFAULT_EPSILON = 8.0
+LARGEST_DEFAULT_DELTA = 1e-5
 # Squares of clip norms in this range, and of the noise that follows them, fit in float32.
 CLIP_NORM_RANGE = (1e-10, 1e10)
 NOISE_RANGE = (1e-6, 1e6)
@@ -47,9 +48,10 @@ class PrivacySettings(Settings):
         at_most=NOISE_RANGE[1],
         tunable=False,
     )
-    delta: float = setting(
-        1e-5,
-        "The delta of the guarantee. Keep it below 1 / population.",
+    delta: float | None = setting(
+        None,
+        f"The delta of the guarantee. By default {LARGEST_DEFAULT_DELTA:g}, or a tenth of 1 / "
+        "population if that is smaller.",
         above=0,
         below=1,
         role=Role.OUTPUT,
@@ -63,15 +65,6 @@ class PrivacySettings(Settings):
         "run says so.",
         choices=("pld", "rdp"),
         role=Role.OUTPUT,
-        needs=[_PRIVACY],
-    )
-    tight_accounting: bool = setting(
-        True,
-        "Use the tighter bounds for fixed-size cohorts, for Gaussian noise without sampling and "
-        "against the server. Turn it off to calibrate the noise as version 1 did.",
-        role=Role.OUTPUT,
-        since=2,
-        before=False,
         needs=[_PRIVACY],
     )
     clipping: str = setting(
@@ -147,7 +140,7 @@ class PrivacySettings(Settings):
         "server",
         "Who adds the noise: a trusted server, each client a share under --secure_aggregation "
         "(distributed), or each client all of it (client, local privacy).",
-        choices=("server", "distributed", "client"),
+        choices=tuple(catalog.TRUSTS),
         tunable=False,
         needs=[_PRIVACY],
     )
@@ -222,7 +215,7 @@ class PrivacySettings(Settings):
                 "--clipping=none leaves a client's influence unbounded, so no noise can hide it. "
                 "Use --clipping=adaptive or fixed, or turn privacy off with --noise_multiplier=0."
             )
-        if self.is_private and self.mechanism != "gaussian" and self.noise_at != "server":
+        if self.mechanism != "gaussian" and not self.trusts_server:
             raise UserError(
                 f"--mechanism={self.mechanism} needs --noise_at=server: only the server is in "
                 "every round, so only it can correlate their noise."
@@ -247,9 +240,9 @@ class PrivacySettings(Settings):
             raise UserError(
                 "--compression_bits=1 cannot hold -1, 0 and +1. Use 2 to 24, or 0 for none."
             )
-        if self.noise_at == "distributed" and not self.secure_aggregation:
+        if catalog.TRUSTS[self.noise_at].needs_secure_aggregation and not self.secure_aggregation:
             raise UserError(
-                "--noise_at=distributed needs --secure_aggregation: one client's share of the "
+                f"--noise_at={self.noise_at} needs --secure_aggregation: one client's share of the "
                 "noise does not hide its update."
             )
         if self.secure_aggregation and self.compression_bits and self.clipping == "none":
@@ -267,6 +260,15 @@ class PrivacySettings(Settings):
     @property
     def is_private(self) -> bool:
         return self.noise_multiplier != 0
+
+    @property
+    def trusts_server(self) -> bool:
+        """Whether the server may see sums without noise."""
+        return not self.is_private or catalog.TRUSTS[self.noise_at].trusts_server
+
+    def delta_for(self, units: int) -> float:
+        """Returns `--delta`, or its default for so many units of privacy."""
+        return self.delta or min(LARGEST_DEFAULT_DELTA, 1 / (10 * units))
 
     @property
     def budget(self) -> float | None:
@@ -349,6 +351,9 @@ class PlanSettings(PrivacySettings, PlanSizes):
       defaults_used: The sampler's limits that the plan chose itself, with their values.
     """
 
+    if TYPE_CHECKING:  # Optional as an argument, but never None afterwards.
+        delta: Any = None
+
     strategy: tuple[float, ...] | None = None
     preprocessing_noise_multiplier: float | None = None
     preprocessing_delta: float = 0.0
@@ -356,6 +361,7 @@ class PlanSettings(PrivacySettings, PlanSizes):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "delta", self.delta_for(self.population))
         if self.strategy is not None:
             object.__setattr__(self, "strategy", tuple(map(float, self.strategy)))
         noise, delta = self.preprocessing_noise_multiplier, self.preprocessing_delta
@@ -363,12 +369,12 @@ class PlanSettings(PrivacySettings, PlanSizes):
             raise UserError(f"preprocessing_noise_multiplier={noise} must be finite and above 0.")
         if not 0 <= delta < self.delta:
             raise UserError(f"preprocessing_delta={delta} must be at least 0 and below delta.")
-        if (noise or delta) and self.noise_at != "server":
+        if (noise or delta) and not self.trusts_server:
             raise UserError(
                 f"Private preprocessing trusts the server, and --noise_at={self.noise_at} does "
                 "not. Give public constants for the preprocessing, or use --noise_at=server."
             )
 
-    def _chose(self, name: str) -> bool:
+    def chose(self, name: str) -> bool:
         """Whether this setting has the value that the plan chose for it."""
         return (name, getattr(self, name)) in self.defaults_used

@@ -12,7 +12,7 @@ def as_charged(plan: PrivacyPlan, rounds: int) -> dict[str, Any]:
         "mechanism": plan.mechanism if private else None,
         "bands": plan.bands,
         "min_separation": plan.min_separation,
-        "max_participations": plan._sampler.pattern(rounds).participations if limited else None,
+        "max_participations": plan.sampler.pattern(rounds).participations if limited else None,
         "strategy_coefficients": plan.strategy_coefficients(rounds) if private else None,
         "zcdp": plan.zcdp_after(rounds),
         "projected_epsilon": plan.projected_epsilon_after(rounds),

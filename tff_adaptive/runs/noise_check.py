@@ -23,7 +23,7 @@ def noise_to_signal(plan: PrivacyPlan, weights: int) -> float:
     """
     if plan.divisor is None:
         return 0.0
-    copies = plan.divisor if plan.noise_at == "client" else 1
+    copies = plan.trust.draws(plan.divisor)
     accumulated = np.linalg.norm(np.cumsum(_response(plan, plan.rounds)))
     noise = plan.update_noise_multiplier * math.sqrt(copies * weights) * accumulated
     return float(noise / (plan.divisor * plan.rounds))
@@ -41,7 +41,7 @@ def before_training(plan: PrivacyPlan, weights: int) -> list[str]:
         "a larger --epsilon",
     ]
     room = plan.clients_per_round < plan.population
-    if room and (plan.noise_multiplier < _COHORT_STOPS_HELPING or plan.noise_at == "client"):
+    if room and (plan.noise_multiplier < _COHORT_STOPS_HELPING or plan.trust.noise_is_local):
         remedies.insert(0, "a larger --clients_per_round")
         cohort = ""
     else:
@@ -85,7 +85,7 @@ class NoiseWatch:
 
     def _means_are_noise(self) -> bool:
         plan = self._plan
-        if plan.noise_at == "client":  # Its total depends on how many reported.
+        if plan.trust.noise_is_local:  # Its total depends on how many reported.
             return False
         norms, scales = np.array([(r.noised_mean_norm, r.noise_stddev) for r in self._rounds]).T
         variances = scales**2 * np.cumsum(_response(plan, len(norms)) ** 2)
@@ -96,4 +96,4 @@ class NoiseWatch:
 
 def _response(plan: PrivacyPlan, rounds: int) -> np.ndarray:
     """Returns the first column of the strategy's inverse: how one draw enters later rounds."""
-    return plan._mechanism.solve(np.eye(1, rounds)[0])
+    return plan.noise.solve(np.eye(1, rounds)[0])

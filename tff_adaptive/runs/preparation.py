@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tff_adaptive.config.config import DEFAULT_COHORT, Config
-from tff_adaptive.config.inputs import initial_origin, is_scaled, server_is_trusted
+from tff_adaptive.config.inputs import initial_origin, is_scaled
 from tff_adaptive.data.inputs import UNSCALED_NOTE
 from tff_adaptive.data.population import Population
 from tff_adaptive.errors import UserError
@@ -88,7 +88,11 @@ def prepare(
     _check_can_be_charged(config, unknowns)
 
     noise, shares, charge = 0.0, (0.5, 0.5), {}
-    delta = _SHARE_OF_DELTA * config.privacy.delta * bool(unknowns.categorical)
+    delta = (
+        _SHARE_OF_DELTA
+        * config.privacy.delta_for(len(population.train))
+        * bool(unknowns.categorical)
+    )
     if config.privacy.is_private:
         if population.simulated_clients and not (
             config.data.client_column or config.data.partition
@@ -138,7 +142,7 @@ def _unused_flags(
 
 def _check_can_be_charged(config: Config, unknowns: fitting.Unknowns) -> None:
     names = listed([unknowns.known.columns[i].name for i in unknowns.categorical], 100)
-    if not server_is_trusted(config):
+    if not config.privacy.trusts_server:
         advice = [f"list the categories of {names} with --categories"] * bool(names)
         advice += [
             "give --feature_scaling=none, with public constants in --feature_offset and "

@@ -1,15 +1,9 @@
 """The guarantee in a few lines, for the terminal."""
 
+from tff_adaptive.privacy.accounting import format_epsilon
 from tff_adaptive.privacy.neighbours import Neighbours
 from tff_adaptive.privacy.plan import PrivacyPlan
-from tff_adaptive.privacy.report.text import format_epsilon
 from tff_adaptive.wording import counted
-
-_WHO_ADDS_NOISE = {
-    "server": "added by the server",
-    "distributed": "added in shares by the clients",
-    "client": "added in full by each client",
-}
 
 
 def opening_lines(plan: PrivacyPlan) -> list[str]:
@@ -21,14 +15,14 @@ def opening_lines(plan: PrivacyPlan) -> list[str]:
         f"Privacy: epsilon {format_epsilon(plan.epsilon_after(rounds))} at delta {plan.delta:g} "
         f"after {counted(rounds, 'round')} ({plan.accountant_used.upper()} accountant"
         f"{'' if rho is None else f'; zCDP rho {rho}'}); noise multiplier "
-        f"{plan.noise_multiplier:.12g}, {_WHO_ADDS_NOISE[plan.noise_at]}.",
+        f"{plan.noise_multiplier:.12g}, {plan.trust.who_adds_noise}.",
         clipping_line(plan),
     ]
     if plan.strategy is not None or plan.bands or plan.min_separation:
-        lines.append(f"Noise: {noise_name(plan)}. Sampling: {plan._sampler.summary(rounds)}.")
-    if plan._neighbours is Neighbours.ZEROED:
+        lines.append(f"Noise: {noise_name(plan)}. Sampling: {plan.sampler.summary(rounds)}.")
+    if plan.trust.neighbours is Neighbours.ZEROED:
         lines.append("The guarantee hides a client's data, but not whether the client took part.")
-    if plan.noise_at == "distributed":
+    if plan.trust.noise_in_shares:
         against = format_epsilon(plan.epsilon_against_server(rounds, keyed=True))
         lines.append(f"Against the server, which sees who takes part: epsilon {against}.")
     return lines + projection_lines(plan, rounds) + delta_warning(plan)
@@ -38,13 +32,13 @@ def sampling_line(plan: PrivacyPlan) -> str:
     return (
         f"Each round samples {plan.clients_per_round} of {plan.population} clients (--sampling="
         f"{plan.sampling}, rate {plan.sampling_rate:.4g}). Neighbouring populations differ by "
-        f"{plan._neighbours.value}."
+        f"{plan.trust.neighbours.value}."
     )
 
 
 def noise_name(plan: PrivacyPlan) -> str:
-    bands = f", with {counted(plan.bands or 1, 'band')}" if plan._mechanism.has_bands else ""
-    return plan._mechanism.title + bands
+    bands = f", with {counted(plan.bands or 1, 'band')}" if plan.noise.has_bands else ""
+    return plan.noise.title + bands
 
 
 def clipping_line(plan: PrivacyPlan) -> str:
@@ -57,13 +51,13 @@ def clipping_line(plan: PrivacyPlan) -> str:
 
 
 def projection_lines(plan: PrivacyPlan, rounds: int) -> list[str]:
-    deployment = plan._deployment
+    deployment = plan.deployment
     if deployment is None:
         return []
     return [
         f"Projection: a deployment that samples {deployment.clients_per_round} of "
         f"{deployment.population} clients has the same noise on its mean update at noise "
-        f"multiplier {deployment.noise_multiplier:.4g} ({deployment._sampler.summary(rounds)}). "
+        f"multiplier {deployment.noise_multiplier:.4g} ({deployment.sampler.summary(rounds)}). "
         f"Its projected epsilon is {format_epsilon(deployment.epsilon_after(rounds))}. That is "
         "not a guarantee for this run's model."
     ]

@@ -1,15 +1,14 @@
 """A run's privacy.md."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tff_adaptive.privacy import against_server
+from tff_adaptive.privacy.accounting import format_epsilon
 from tff_adaptive.privacy.lineage import OLD_NOISE_ROUNDS
 from tff_adaptive.privacy.plan import PrivacyPlan
 from tff_adaptive.privacy.report import history, method, references
 from tff_adaptive.privacy.report.console import clipping_line, delta_warning, projection_lines
-from tff_adaptive.privacy.report.text import escaped, format_epsilon
+from tff_adaptive.privacy.report.text import escaped
 from tff_adaptive.wording import counted
 
 _NOT_COVERED = """\
@@ -69,14 +68,14 @@ def privacy_report(
     if earlier_plans:
         doubtful = from_elsewhere or plan.epsilon_with(earlier_plans, rounds_run)[0] is None
     safe = "only if the earlier model is" if doubtful else "yes"
-    if plan._deployment:
+    if plan.deployment:
         safe += ", at this run's own epsilon and not the projected one"
     this_run = plan.describe(rounds_run) | {OLD_NOISE_ROUNDS: old_noise_rounds}
     conditions = [*_conditions(plan, seeded, simulated_clients), *map(escaped, notes)]
     parts = [
         "# Privacy",
         _guarantee(plan, rounds_run),
-        *_against_server(plan, rounds_run),
+        *plan.trust.against_server(rounds_run),
         *history.warm_start(plan, rounds_run, initial_model, earlier_plans, from_elsewhere),
         *history.old_noise(this_run, earlier_plans),
         *projection_lines(plan, max(rounds_run, 1)),
@@ -95,45 +94,12 @@ def privacy_report(
 
 def _guarantee(plan: PrivacyPlan, rounds: int) -> str:
     epsilon = format_epsilon(plan.epsilon_after(rounds))
-    text = (
+    return (
         f"After {counted(rounds, 'round')}, the training satisfies **differential privacy with "
-        f"epsilon {epsilon} and delta {plan.delta:g}**. The unit of privacy is one client with all "
-        "its examples. Neighbouring populations have the same size, and differ by "
-        f"{plan._neighbours.value}. "
+        f"epsilon {epsilon} and delta {plan.delta:g}**. The unit of privacy is {plan.trust.unit}. "
+        "Neighbouring populations have the same size, and differ by "
+        f"{plan.trust.neighbours.value}. {plan.trust.adversary()}"
     )
-    if plan.noise_at == "client":
-        return text + (
-            "The privacy is local: it holds against a server that sees every update and who sent "
-            "it, and so for the model too. It does not hide whether a client took part."
-        )
-    trusted = "to add the noise" if plan.noise_at == "server" else "to add the missing noise shares"
-    if plan._sampler.is_secret:
-        return text + (
-            "It holds against anyone who sees the model after every round, but not the cohorts. "
-            f"The server is trusted {trusted} and to keep the cohorts secret."
-        )
-    return text + (
-        "It holds against anyone who sees the model after every round, even if they know the "
-        "cohorts. **It hides a client's data, but not whether the client took part.** The server "
-        f"is trusted {trusted}."
-    )
-
-
-def _against_server(plan: PrivacyPlan, rounds: int) -> list[str]:
-    if plan.noise_at != "distributed":
-        return []
-    epsilon, charged = against_server.epsilon_and_participations(plan, rounds, keyed=True)
-    text = (
-        "**Against the server**, which follows the protocol and the sampler but sees the cohorts, "
-        f"the guarantee is **epsilon {format_epsilon(epsilon)}** at the same delta. There "
-        "neighbours replace one client's data, so the sensitivity is twice the clip norm. Only the "
-        "noise of the fewest honest survivors allowed is counted "
-        f"({math.floor(100 * plan.honest_noise_share(keyed=True))}% of the variance). A client is "
-        f"charged for {counted(charged, 'round')}, with no amplification by sampling."
-    )
-    if charged < plan._sampler.pattern(rounds).participations:
-        text += " The probability that it is sampled more often is paid from delta."
-    return [text]
 
 
 def _conditions(plan: PrivacyPlan, seeded: bool, simulated_clients: bool) -> list[str]:

@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tff_adaptive.privacy.accounting import format_epsilon
 from tff_adaptive.privacy.lineage import OLD_NOISE_ROUNDS, REGROUPED, SEEDED
 from tff_adaptive.privacy.plan import PrivacyPlan
-from tff_adaptive.privacy.report.text import escaped, format_epsilon
+from tff_adaptive.privacy.report.text import escaped
 from tff_adaptive.wording import counted
 
 

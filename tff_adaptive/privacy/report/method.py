@@ -6,19 +6,11 @@ from tff_adaptive.privacy import preprocessing, strategies
 from tff_adaptive.privacy.plan import PrivacyPlan
 from tff_adaptive.privacy.report.console import clipping_line, noise_name
 
-_NOISE = {
-    "server": "The server adds Gaussian noise to the sum, even in a round with no client.",
-    "distributed": "Each of the n clients sampled adds 1/n of the variance as Skellam noise, and "
-    "the server adds the shares of those who do not report, so the model does not reveal how many "
-    "did.",
-    "client": "Each client adds Gaussian noise to its own update.",
-}
-
 
 def table(plan: PrivacyPlan, rounds: int) -> str:
     library = f"dp-accounting {importlib.metadata.version('dp-accounting')}"
     accountant = f"{plan.accountant_used.upper()}, {library}"
-    if plan.noise_at == "distributed":
+    if plan.trust.noise_in_shares:
         accountant = (
             "RDP: the Skellam bound of Agarwal et al., with any credit for sampling from a bound "
             f"that holds for every mechanism, converted to epsilon by {library}"
@@ -26,9 +18,9 @@ def table(plan: PrivacyPlan, rounds: int) -> str:
     bound = "the clip norm" if plan.sensitivity == 1 else "twice the clip norm"
     rows = {
         "population": f"{plan.population} clients",
-        "sampler": plan._sampler.summary(max(rounds, 1)),
+        "sampler": plan.sampler.summary(max(rounds, 1)),
         "sampling rate": f"{plan.sampling_rate:.6g} ({plan.clients_per_round} clients sampled in a "
-        f"round{', on average' if plan._sampler.is_poisson else ''})",
+        f"round{', on average' if plan.sampler.is_poisson else ''})",
         "noise": f"{noise_name(plan)}, noise multiplier {plan.noise_multiplier:.12g}",
         "clipping": clipping_line(plan).removeprefix("Clipping: on, ").rstrip("."),
         "sensitivity of a round": bound,
@@ -43,7 +35,7 @@ def table(plan: PrivacyPlan, rounds: int) -> str:
 def paragraphs(plan: PrivacyPlan, rounds: int) -> list[str]:
     parts = [
         "Each update is clipped in Euclidean norm, and one whose norm is not finite becomes zero. "
-        f"{_NOISE[plan.noise_at]} The noised sum is divided by the public constant "
+        f"{plan.trust.method} The noised sum is divided by the public constant "
         f"{plan.divisor:g}. Clients are not weighted by their data, and keep nothing that they "
         "learn between rounds.",
         *_correlation(plan, rounds),
@@ -58,7 +50,7 @@ def paragraphs(plan: PrivacyPlan, rounds: int) -> list[str]:
     if plan.compression_bits or plan.secure_aggregation:
         parts.append(
             "Updates are rotated and rounded at random after their noise, which costs no privacy."
-            if plan.noise_at == "client"
+            if plan.trust.noise_is_local
             else "Updates are rotated and rounded at random. Rounding can lengthen one, so a bound "
             "on the rounded norm is enforced and takes the clip norm's place in scaling the noise."
         )
@@ -89,10 +81,10 @@ def secure_aggregation(plan: PrivacyPlan, masks_skipped: bool) -> list[str]:
 
 
 def _correlation(plan: PrivacyPlan, rounds: int) -> list[str]:
-    if not (plan._mechanism.buffers and rounds):
+    if not (plan.noise.buffers and rounds):
         return []
-    coefficients = plan._mechanism.coefficients(rounds)
-    norm = strategies.sensitivity(coefficients, plan._sampler.strategy_pattern(rounds))
+    coefficients = plan.noise.coefficients(rounds)
+    norm = strategies.sensitivity(coefficients, plan.sampler.strategy_pattern(rounds))
     return [
         "The noise is correlated across rounds, so that later noise cancels part of the earlier. "
         "Round t gets row t of S⁻¹Z, scaled by that round's noise multiplier and norm bound. Z is "
@@ -103,11 +95,11 @@ def _correlation(plan: PrivacyPlan, rounds: int) -> list[str]:
 
 
 def _participation(plan: PrivacyPlan) -> list[str]:
-    if not plan._sampler.is_secret:
-        return plan._sampler.explanation()
-    if plan.noise_at == "client":
+    if not plan.sampler.is_secret:
+        return plan.sampler.explanation()
+    if plan.trust.noise_is_local:
         return ["Each client is charged as if it took part in every round."]
-    parts = plan._sampler.explanation()
+    parts = plan.sampler.explanation()
     if not plan.everyone_reports:
         parts.append(
             "Clients who are unavailable, fail or miss a deadline are dropped after sampling, and "
@@ -129,7 +121,9 @@ def _preprocessing(plan: PrivacyPlan, rounds: int) -> list[str]:
             "Epsilon includes private preprocessing: one Gaussian release over all clients before "
             f"round 1, with noise multiplier {noise:.4g}."
         )
-    if (share := preprocessing.share_taken(plan, rounds)) is not None:
+    if (
+        share := preprocessing.share_taken(plan, plan.trust.neighbours, plan.epsilon_after(rounds))
+    ) is not None:
         sentences.append(
             f"It took {share:.1%} of the privacy spent, measured in zCDP's rho. On its own it has "
             f"epsilon {plan.epsilon_after(0)}."

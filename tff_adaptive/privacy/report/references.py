@@ -34,9 +34,12 @@ REFERENCES = {
 
 
 def cited(plan: PrivacyPlan) -> list[str]:
-    amplified = plan._sampler.is_secret and plan.noise_at != "client"
-    poisson, fixed = amplified and plan._sampler.is_poisson, amplified and plan.sampling == "fixed"
-    skellam, rdp = plan.noise_at == "distributed", plan.accountant_used == "rdp"
+    amplified = plan.trust.cohorts_are_secret
+    poisson, fixed = (
+        amplified and plan.sampler.is_poisson,
+        amplified and not plan.sampler.is_poisson,
+    )
+    skellam, rdp = plan.trust.noise_in_shares, plan.accountant_used == "rdp"
     wanted = {
         "base": True,
         "pld": amplified and not rdp,
@@ -45,7 +48,7 @@ def cited(plan: PrivacyPlan) -> list[str]:
         "fixed": fixed and rdp,
         "symmetrised": fixed and not rdp,
         "adaptive": plan.clipping == "adaptive",
-        **dict.fromkeys((*plan._sampler.references, *plan._mechanism.references), True),
+        **dict.fromkeys((*plan.sampler.references, *plan.noise.references), True),
         "any_mechanism": poisson and skellam,
         "masks": plan.secure_aggregation,
         "sparse_masks": plan.secure_aggregation,

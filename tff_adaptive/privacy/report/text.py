@@ -1,14 +1,6 @@
-"""Numbers and users' text, as the report writes them."""
+"""Users' text, as the report writes it."""
 
-import math
 import re
-
-
-def format_epsilon(epsilon: float | None) -> str:
-    """Writes every decimal that the plan kept, because dropping one could round down."""
-    if epsilon is None or math.isinf(epsilon):
-        return "unbounded"
-    return f"{epsilon:.4f}".rstrip("0").rstrip(".")
 
 
 def escaped(text: str) -> str:

@@ -73,7 +73,7 @@ class MinSeparation(Sampler):
         separation, cap = self._limits(self.plan.rounds)
         if separation > self._rounds_filled(1):
             return self._rounds_filled(1)
-        return math.inf if self.plan._chose("max_participations") else self._rounds_filled(cap)
+        return math.inf if self.plan.chose("max_participations") else self._rounds_filled(cap)
 
     @property
     def sensitivity(self) -> int:
@@ -107,7 +107,7 @@ class MinSeparation(Sampler):
     def _limits(self, rounds: int) -> Pattern:
         separation, cap = self.plan.min_separation, self.plan.max_participations
         assert separation is not None and cap is not None
-        if self.plan._chose("max_participations"):
+        if self.plan.chose("max_participations"):
             cap = max(cap, self._passes(rounds))
         return Pattern(separation, cap)
 

@@ -1,0 +1,84 @@
+"""Chooses a plan's limits on participation, and its noise. Each function returns a new plan."""
+
+import dataclasses
+import math
+from typing import Any
+
+from tff_adaptive.errors import UserError
+from tff_adaptive.privacy import abandonment, accounting
+from tff_adaptive.privacy.accounted import AccountedPlan
+
+
+def with_limits(plan: AccountedPlan) -> AccountedPlan:
+    """Fills in the sampler's limits and secure aggregation's, and checks that they can be met."""
+    # A copy made with other sizes chooses anew what the original chose for itself.
+    limits: dict[str, Any] = {name: None for name, _ in plan.defaults_used if plan.chose(name)}
+    plan = dataclasses.replace(plan, **limits)
+    defaults = plan.sampler.defaults()
+    used = {name: value for name, value in defaults.items() if getattr(plan, name) is None}
+    limits = {n: None for n in ("min_separation", "max_participations") if n not in defaults}
+    if plan.max_dropout_fraction is None:
+        fraction = plan.turnout.least_dropout_fraction(plan.max_colluding_fraction)
+        limits["max_dropout_fraction"] = fraction
+    limits.update(used, defaults_used=tuple(used.items()))
+    plan = dataclasses.replace(plan, **limits)
+    plan.sampler.check(plan.rounds)
+    if plan.secure_aggregation and plan.largest_cohort < 2:
+        raise UserError(
+            "--secure_aggregation cannot hide a lone client. Let at least 2 report in a round."
+        )
+    return plan
+
+
+def with_noise(plan: AccountedPlan) -> AccountedPlan:
+    """Puts a noise multiplier in the place of the budget, or checks the one that was given."""
+    if (budget := plan.budget) is not None:
+        return dataclasses.replace(plan, epsilon=None, noise_multiplier=noise_for(plan, budget))
+    if plan.is_private:
+        plan.charge(plan.rounds)  # Refuses a strategy whose sensitivity is not known.
+        # A simulation of a deployment has little noise, and may have no guarantee of its own.
+        may_fail = plan.trust.failure_probability and plan.deployment_population is None
+        if may_fail and plan.epsilon_after(plan.rounds) == math.inf:
+            raise _abandons_too_often(plan)
+    return plan
+
+
+def noise_for(plan: AccountedPlan, budget: float, guess: float = 1.0) -> float:
+    """Returns the least noise multiplier that keeps the plan's rounds within `budget`."""
+    failure = plan.trust.failure_probability * plan.rounds
+    if accounting.failure_delta(budget, failure) > 0.9 * plan.delta:
+        raise _abandons_too_often(plan)
+    if (spent := plan.epsilon_of(plan.charge(0))) >= budget:
+        raise UserError(
+            f"Preprocessing alone spends epsilon {spent:g} of --epsilon={budget:g}. Give it "
+            "more noise, or raise --epsilon."
+        )
+    noise = accounting.calibrate(
+        lambda noise: plan.epsilon_of(plan.charge(plan.rounds, noise)), budget, guess
+    )
+    if noise is None:
+        raise UserError(
+            f"No noise reaches --epsilon={budget:g} at --delta={plan.delta:g} with these "
+            "settings. Raise one of them."
+        )
+    return noise
+
+
+def _abandons_too_often(plan: AccountedPlan) -> UserError:
+    probability = plan.trust.failure_probability
+    if probability < 2 * abandonment.PROTOCOL_FAILURE:
+        advice = "Lower --epsilon (or raise --noise_multiplier), or raise --delta."
+    elif 2 * plan.turnout.too_few_probability(plan.minimum_survivors) >= probability:
+        other = "use --sampling=fixed" if plan.everyone_reports else "lose fewer clients"
+        advice = f"Raise --clients_per_round, or {other}."
+    elif plan.quorum is not None:
+        advice = "Raise --quorum towards the number sampled, or raise --max_dropout_fraction."
+    else:
+        advice = "Raise --clients_per_round or --max_dropout_fraction, or lose fewer clients."
+    return UserError(
+        f"--secure_aggregation may abandon a round, when fewer than {plan.minimum_survivors} "
+        f"clients report or over {plan.max_dropout_fraction:.0%} of those who start are lost. "
+        f"That shows in the model, and its probability (up to "
+        f"{min(1, probability * plan.rounds):.2g} in {plan.rounds} rounds), times "
+        f"1 + e^epsilon, uses up --delta={plan.delta:g}. {advice}"
+    )

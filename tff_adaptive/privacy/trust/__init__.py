@@ -1,0 +1,1 @@
+"""Who is protected, who adds the noise, and against whom epsilon holds."""
