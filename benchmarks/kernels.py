@@ -82,9 +82,6 @@ def main() -> None:
     startup.prepare()
     import tensorflow as tf
 
-    from tff_adaptive.runtime import graphs
-
-    graphs.allow_single_threaded_kernels()
     print(reporting.describe_machine())
     rows = []
     for batch, inputs, units in DENSE:

@@ -12,7 +12,6 @@ from tff_adaptive.runtime.process import tune_process
 # The settings that the commands use. TF_ENABLE_ONEDNN_OPTS=0 runs the tests without oneDNN.
 tune_process()
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "1")
 
 CLONE_NEWUSER, CLONE_NEWNET = 0x10000000, 0x40000000
 SIOCSIFFLAGS, IFF_UP = 0x8914, 0x1

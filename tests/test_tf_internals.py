@@ -19,13 +19,13 @@ def test_a_function_is_called_and_differentiated_with_other_captures():
     assert (float(result), float(tape.gradient(result, other))) == (15, 3)
 
 
-def test_a_function_is_frozen_with_its_present_weights():
-    weight = tf.Variable(2.0)
-    function = tf.function(lambda x: weight * x).get_concrete_function(tf.TensorSpec(()))
-    definition, (fed,), (result,) = tf_internals.with_constant_weights(function)
+def test_an_anonymous_variable_is_new_in_each_call():
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
-        tf.graph_util.import_graph_def(definition, name="")
-        assert session.run(result, {fed: 3.0}) == 6
+        handle = tf.raw_ops.VarHandleOp(
+            dtype=tf.int32, shape=(), shared_name=tf_internals.ANONYMOUS
+        )
+        session.run(tf.raw_ops.AssignVariableOp(resource=handle, value=1))
+        assert not session.run(tf.raw_ops.VarIsInitializedOp(resource=handle))
 
 
 def test_a_session_callable_feeds_and_fetches_in_order():

@@ -1,4 +1,4 @@
-"""Size limits. They are far above real use, and turn a broken file into a quick refusal."""
+"""The cores and memory that a process may use, and size limits that refuse a broken file early."""
 
 import contextlib
 import errno
@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tff_adaptive.errors import UserError
 
+# These are far above real use.
 EXAMPLES = 500_000_000
 VALUES_PER_EXAMPLE = 1 << 24
 CLASSES = 1 << 16
@@ -23,32 +24,65 @@ FILE_BYTES = 1 << 38
 EXPANSION = 500
 EXPANSION_FREE_BYTES = 1 << 30
 
-
+# TensorFlow and a traced round take about half of this. The rest is for data and frozen features.
+_PROCESS_BYTES = 2 * 10**9
 _MEMORY_ADVICE = (
     "Use a part of it, or convert it on a larger machine: `dataset.py convert --nocompress` "
     "writes a file that is read from disk as needed."
 )
 
 
+def cores() -> int:
+    """Returns how many cores this process may keep busy, by its affinity and its container."""
+    return min([len(os.sched_getaffinity(0)), *map(math.ceil, _container_quotas())])
+
+
 def memory() -> int:
     """Returns the bytes of memory that the machine, the container and `ulimit` all allow."""
     own = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
-    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min(limit for limit in (machine, *own, *_container_limits()) if limit > 0)
+    return min(limit for limit in (_memory_of_all_processes(), *own) if limit > 0)
+
+
+def processes() -> int:
+    """Returns how many processes can train at once: one for each core, as far as memory allows."""
+    return max(1, min(cores(), _memory_of_all_processes() // _PROCESS_BYTES))
+
+
+def _memory_of_all_processes() -> int:
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *_container_limits()])
 
 
 @functools.cache
 def _container_limits(root: Path = Path("/")) -> list[int]:
-    """Returns the limits of this process's control group and those above it, in version 1 or 2."""
+    found = _group_settings(root, "memory", ["memory.limit_in_bytes"], ["memory.max"])
+    return [size for (size,) in found]
+
+
+@functools.cache
+def _container_quotas(root: Path = Path("/")) -> list[float]:
+    found = _group_settings(root, "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"], ["cpu.max"])
+    return [quota / period for quota, period in found]
+
+
+def _group_settings(
+    root: Path, controller: str, version_1: Sequence[str], version_2: Sequence[str]
+) -> list[list[int]]:
+    """Returns the numbers in those files, for this process's control group and those above it.
+
+    A group without a limit, which says "max" or -1, is left out.
+    """
     found, groups = [], []
     with contextlib.suppress(OSError):
         groups = (root / "proc/self/cgroup").read_text().splitlines()
-    for _, kind, group in (line.split(":", 2) for line in groups):
-        for folder in (Path(group), *Path(group).parents) if kind in ("", "memory") else ():
-            name = "memory.limit_in_bytes" if kind else "memory.max"
+    for _, kinds, group in (line.split(":", 2) for line in groups):
+        if kinds and controller not in kinds.split(","):
+            continue
+        mount, names = (controller, version_1) if kinds else ("", version_2)
+        for folder in (Path(group), *Path(group).parents):
+            files = (Path(f"{root}/sys/fs/cgroup/{mount}/{folder}/{name}") for name in names)
             with contextlib.suppress(OSError, ValueError):
-                found.append(int(Path(f"{root}/sys/fs/cgroup/{kind}/{folder}/{name}").read_text()))
-    return found
+                found.append([int(word) for file in files for word in file.read_text().split()])
+    return [numbers for numbers in found if numbers and min(numbers) > 0]
 
 
 @contextlib.contextmanager

@@ -8,12 +8,15 @@ import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.framework import (
     auto_control_deps_utils,
-    convert_to_constants,
     function_def_to_graph,
     op_def_registry,
 )
 from tensorflow.python.ops import handle_data_util
 from tensorflow.python.util import _pywrap_util_port
+
+# TensorFlow's reserved name for a variable that belongs to one call. With it, many clients can
+# run one graph, and none sees what another left behind.
+ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 
 
 def call_with_captures(
@@ -29,15 +32,6 @@ def resources_written(function: Any) -> list[tf.Tensor]:
     read_only = auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
     placed = enumerate(captured, len(graph.inputs) - len(captured))
     return [each for i, each in placed if each.dtype == tf.resource and i not in read_only]
-
-
-def with_constant_weights(
-    function: Any,
-) -> tuple[tf.compat.v1.GraphDef, tuple[str, ...], tuple[str, ...]]:
-    """Returns a concrete function's graph with constants for variables, its inputs and outputs."""
-    frozen = convert_to_constants.convert_variables_to_constants_v2(function)
-    inputs, outputs = (tuple(t.name for t in side) for side in (frozen.inputs, frozen.outputs))
-    return frozen.graph.as_graph_def(), inputs, outputs
 
 
 def session_callable(
@@ -67,8 +61,8 @@ def function_to_graph_def(function: Any) -> tuple[tf.compat.v1.GraphDef, dict[st
 
 
 def resource_specs(handle: tf.Tensor) -> list[tf.TensorSpec]:
-    """Returns the shapes and types that a resource holds, as far as its graph knows them."""
-    held = handle_data_util.get_resource_handle_data(handle).shape_and_type
+    """Returns the shapes and types that a resource holds, as far as its handle tells."""
+    held = getattr(handle_data_util.get_handle_data(handle), "shape_and_type", ())
     return [tf.TensorSpec(tf.TensorShape(each.shape), each.dtype) for each in held]
 
 

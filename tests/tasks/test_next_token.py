@@ -44,7 +44,7 @@ def test_generation_follows_the_model_past_its_window_and_stops_at_the_end():
         table = np.zeros((6, 6), np.float32)
         table[list(following), list(following.values())] = 50
         table[:, [PAD, UNKNOWN, BEGIN]] = 99
-        return TASK.generate(lambda x: tf.gather(table, tf.cast(x, tf.int32)), (3,))["samples"]
+        return TASK.generate(lambda x: np.asarray(table)[np.int32(x)], (3,))["samples"]
 
     assert samples({BEGIN: B, B: A, A: END, END: A}) == ["b a"] * 4
     assert samples({BEGIN: A, A: B, B: A}) == [" ".join("ab" * 15)] * 4

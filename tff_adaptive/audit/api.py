@@ -57,9 +57,9 @@ def audit(
         from tff_adaptive.audit.results import examine
         from tff_adaptive.audit.run import observe
         from tff_adaptive.runs import messages, setup
-        from tff_adaptive.runtime.graphs import allow_single_threaded_kernels
+        from tff_adaptive.runtime.process import configure_tensorflow
 
-        allow_single_threaded_kernels()
+        configure_tensorflow()
         code = setup.Code(**objects, instrument=functools.partial(instrumented, config, population))
         ready = setup.set_up(config, with_canaries(population, canaries), code, None)
         for line in messages.unused_flags(ready, flags if typed is None else typed, _NOT_USED):

@@ -3,13 +3,14 @@
 import concurrent.futures
 import dataclasses
 import math
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
 
+from tff_adaptive import limits
 from tff_adaptive.data.population import Clients, model_input
+from tff_adaptive.runtime.functions import Function
 from tff_adaptive.tasks.objectives import Loss, Metric
 from tff_adaptive.tasks.task import ByExample, Task
 from tff_adaptive.tasks.wiring import WiredModel
@@ -36,36 +37,50 @@ class Evaluator:
             outputs = model(x)
             return outputs, loss(y, outputs), tf.shape(model.task.rows(y, outputs)[0])[0]
 
-        self._run = tf.function(run, autograph=False).get_concrete_function(*model.batch_specs)
+        self._run = Function(run, *model.batch_specs)
         self._task, self._metrics = model.task, metrics
-        self._label_dtype = model.batch_specs[1].dtype
+        self._label_dtype = model.batch_specs[1].dtype.as_numpy_dtype
         shape = model.batch_specs[0].shape[1:]
         has_rows = len(shape) == 1 and shape[0] <= _LONGEST_ROW and not model.task.vocabulary
         self._batch = _BATCH_OF_ROWS if has_rows else _BATCH
 
     def __call__(self, x: np.ndarray, y: np.ndarray) -> Scores:
         """Scores at least one stored example."""
+        compute = self._run.at_present_weights()
 
-        def run(start: int) -> tuple[float, int, ByExample, tuple[tf.Tensor, ...]]:
+        def run(start: int) -> tuple[float, int, ByExample, tuple[np.ndarray, ...]]:
             rows = slice(start, start + self._batch)
-            labels = tf.constant(y[rows], self._label_dtype)
-            outputs, loss, count = self._run(tf.constant(model_input(x[rows])), labels)
-            found = self._task.summarize(y[rows], outputs.numpy())
+            labels = np.asarray(y[rows], self._label_dtype)
+            outputs, loss, count = compute(model_input(x[rows]), labels)
+            found = self._task.summarize(y[rows], outputs)
             return float(loss), int(count), found, (labels, outputs) if self._metrics else ()
 
         for metric in self._metrics:
             metric.keras.reset_state()
         batches, total_loss, total_count = [], 0.0, 0
-        with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        with concurrent.futures.ThreadPoolExecutor(limits.cores()) as pool:
             for loss, count, found, batch in pool.map(run, range(0, len(y), self._batch)):
                 batches.append(found)
                 total_loss, total_count = total_loss + loss * count, total_count + count
                 for metric in self._metrics:
-                    metric.update(*batch)
+                    metric.update(*map(tf.constant, batch))
         found = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
         metrics = {metric.keras.name: metric.result() for metric in self._metrics}
         metrics |= {"loss": total_loss / max(total_count, 1)} | self._task.metrics(y, found)
         return Scores(metrics, found)
+
+
+def on_arrays(model: WiredModel) -> Callable[[np.ndarray], np.ndarray]:
+    """Returns the model as a function of a batch of stored examples, which threads may share."""
+    compute = Function(model, model.batch_specs[0]).at_present_weights()
+    return lambda x: compute(model_input(x))[0]
+
+
+def outputs_in_batches(model: WiredModel, x: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yields each batch of stored examples with the model's outputs for it, in order."""
+    compute, batches = on_arrays(model), np.split(x, range(_BATCH, len(x), _BATCH))
+    with concurrent.futures.ThreadPoolExecutor(limits.cores()) as pool:
+        yield from zip(batches, pool.map(compute, batches), strict=True)
 
 
 def spread_over_clients(task: Task, clients: Clients, scores: Scores) -> dict[str, float]:

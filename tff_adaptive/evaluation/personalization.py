@@ -4,20 +4,25 @@ A client uses only the released model and its own examples, and sends nothing, s
 spent. Only trainable weights change, and batch normalisation keeps its stored statistics.
 """
 
+import concurrent.futures
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 import tqdm
 
+from tff_adaptive import limits
 from tff_adaptive.data.population import Clients, model_input
 from tff_adaptive.errors import UserError
 from tff_adaptive.evaluation.evaluator import Scores
 from tff_adaptive.evaluation.settings import PersonalizationSettings
 from tff_adaptive.learning.feeds import ArrayFeed
 from tff_adaptive.learning.traced import Trace
+from tff_adaptive.runtime.features import extract
+from tff_adaptive.runtime.functions import Function
+from tff_adaptive.runtime.graphs import Runner
 from tff_adaptive.tasks.objectives import Loss
 from tff_adaptive.tasks.task import ByExample
 from tff_adaptive.tasks.wiring import WiredModel
@@ -59,58 +64,66 @@ def personalize(
             "--personalize needs clients that have both training examples and examples to score, "
             "and this data has none. Add --test_by=example, or leave out --personalize."
         )
-    trace, variables = Trace(model, loss), model.keras.trainable_variables
-    released = [tf.constant(variable) for variable in variables]
+    trace = Trace(model, loss)
+    released = [variable.numpy() for variable in model.keras.trainable_variables]
+
+    def arm(start: Sequence[np.ndarray], epochs: int, rate: float) -> _Arm:
+        feed = ArrayFeed(np.dtype(np.float32), settings.personalize_batch_size, epochs)
+        return _Arm(trace, start, feed, rate)
+
     arms = {
-        "personalized": _Arm(
-            trace,
-            released,
-            ArrayFeed(
-                np.dtype(np.float32), settings.personalize_batch_size, settings.personalize_epochs
-            ),
-            settings.personalize_learning_rate,
+        "personalized": arm(
+            released, settings.personalize_epochs, settings.personalize_learning_rate
         )
     }
     if fresh_weights is not None:
-        feed = ArrayFeed(
-            np.dtype(np.float32), settings.personalize_batch_size, settings.alone_epochs
-        )
-        arms["alone"] = _Arm(trace, fresh_weights, feed, settings.alone_learning_rate)
+        arms["alone"] = arm(fresh_weights, settings.alone_epochs, settings.alone_learning_rate)
     features = _features_of(trace, model)
 
-    sizes = np.zeros(len(scored), np.int64)
-    try:
-        for client in tqdm.trange(len(scored), desc="Personalizing", disable=None, leave=False):
-            x, y = scored.examples(client)
-            index = own.get(str(scored.ids[client]))
-            own_x, own_y = (x[:1], y[:0]) if index is None else train.examples(index)
-            sizes[client], own_x, x = len(own_y), features(own_x)[: len(own_y)], features(x)
-            for arm in arms.values():
-                arm.train_and_score(own_x, own_y, x, y)
-    finally:
-        for variable, value in zip(variables, released, strict=True):
-            variable.assign(value)
-    scores = {name: arm.scores(scored.y) for name, arm in arms.items()}
-    return Personalized(scores, sizes, {name: arm.diverged for name, arm in arms.items()})
+    def one_client(client: int) -> tuple[int, dict[str, _Outcome]]:
+        x, y = scored.examples(client)
+        index = own.get(str(scored.ids[client]))
+        own_x, own_y = (x[:1], y[:0]) if index is None else train.examples(index)
+        own_x, x = features(own_x)[: len(own_y)], features(x)
+        return len(own_y), {
+            name: arm.train_and_score(own_x, own_y, x, y) for name, arm in arms.items()
+        }
+
+    with concurrent.futures.ThreadPoolExecutor(limits.cores()) as pool:
+        results = pool.map(one_client, range(len(scored)))
+        shown = tqdm.tqdm(results, "Personalizing", len(scored), leave=False, disable=None)
+        sizes, outcomes = zip(*shown, strict=True)
+    scores, diverged = {}, {}
+    for name in arms:
+        batches = [batch for client in outcomes for batch in client[name].batches]
+        found = {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
+        scores[name] = Scores(model.task.metrics(scored.y, found), found)
+        diverged[name] = sum(client[name].diverged for client in outcomes)
+    return Personalized(scores, np.array(sizes, np.int64), diverged)
 
 
-def _features_of(trace: Trace, model: WiredModel) -> Any:
+def _features_of(trace: Trace, model: WiredModel) -> Callable[[np.ndarray], np.ndarray]:
     """Returns a function from stored examples to what the trained part of the model takes."""
     if trace.extractor is None:
         return model_input
-    run = tf.function(trace.extractor, autograph=False).get_concrete_function(model.batch_specs[0])
-    return lambda x: np.concatenate(
-        [run(tf.constant(model_input(x[i : i + _BATCH]))) for i in range(0, len(x), _BATCH)]
-    )
+    runner = Runner(Function(trace.extractor, model.batch_specs[0]).graph())
+    shape = tuple(trace.extractor.output_shapes[1:])
+    return lambda x: extract(runner, model_input(x), shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Outcome:
+    batches: list[ByExample]
+    diverged: bool
 
 
 class _Arm:
-    """SGD from one start, client after client, in the model's own variables."""
+    """SGD from one start. Each call has variables of its own, so many clients can train at once."""
 
-    def __init__(self, trace: Trace, start: Sequence[Any], feed: ArrayFeed, rate: float) -> None:
-        self.diverged = 0
-        self._task = trace.task
-        self._found: list[ByExample] = []
+    def __init__(
+        self, trace: Trace, start: Sequence[np.ndarray], feed: ArrayFeed, rate: float
+    ) -> None:
+        self._task, self._start = trace.task, start
         variables = trace.model.trainable_variables
         stand_ins = {id(variable.handle): variable for variable in trace.model.variables}
         optimizer = tf.keras.optimizers.legacy.SGD(rate)
@@ -125,32 +138,34 @@ class _Arm:
             )
             return state
 
-        def train(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-            for variable, value in zip(variables, start, strict=True):
-                variable.assign(value)
+        def assign(weights: Sequence[tf.Tensor]) -> None:
+            for variable, weight in zip(variables, weights, strict=True):
+                variable.assign(weight)
+
+        def train(x: tf.Tensor, y: tf.Tensor, *weights: tf.Tensor) -> list[tf.Tensor]:
+            assign(weights)
             key = tf.zeros([2], tf.int64)
             feed.fold({"x": x, "y": y, "shuffle_key": key, "model_key": key + 1}, 0, step)
-            return tf.reduce_all([tf.reduce_all(tf.math.is_finite(v)) for v in variables])
+            return [variable.read_value() for variable in variables]
+
+        def run(x: tf.Tensor, *weights: tf.Tensor) -> tf.Tensor:
+            assign(weights)
+            return trace.trained(x)
 
         x, y = trace.trained.batch_specs
-        self._label_dtype = y.dtype
-        self._train = tf.function(train, autograph=False).get_concrete_function(x, y)
-        self._run = tf.function(lambda x: trace.trained(x), autograph=False).get_concrete_function(
-            x
-        )
+        weights = [tf.TensorSpec(variable.shape, variable.dtype) for variable in variables]
+        self._label_dtype = y.dtype.as_numpy_dtype
+        self._train = Function(train, x, y, *weights).at_present_weights()
+        self._run = Function(run, x, *weights).at_present_weights()
 
     def train_and_score(
         self, own_x: np.ndarray, own_y: np.ndarray, x: np.ndarray, y: np.ndarray
-    ) -> None:
-        examples = tf.constant(own_x), tf.constant(own_y, self._label_dtype)
-        if not self._train(*examples):
-            self.diverged += 1
-            self._train(*(part[:0] for part in examples))
-        for rows in (slice(start, start + _BATCH) for start in range(0, len(y), _BATCH)):
-            self._found.append(
-                self._task.summarize(y[rows], self._run(tf.constant(x[rows])).numpy())
-            )
-
-    def scores(self, y: np.ndarray) -> Scores:
-        found = {name: np.concatenate([f[name] for f in self._found]) for name in self._found[0]}
-        return Scores(self._task.metrics(y, found), found)
+    ) -> _Outcome:
+        trained = self._train(own_x, np.asarray(own_y, self._label_dtype), *self._start)
+        diverged = not all(np.isfinite(weight).all() for weight in trained)
+        weights = self._start if diverged else trained
+        batches = [
+            self._task.summarize(y[rows], self._run(x[rows], *weights)[0])
+            for rows in (slice(start, start + _BATCH) for start in range(0, len(y), _BATCH))
+        ]
+        return _Outcome(batches, diverged)

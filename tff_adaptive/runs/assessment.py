@@ -10,7 +10,7 @@ import numpy as np
 from tff_adaptive.data.population import Clients, Population
 from tff_adaptive.errors import UserError
 from tff_adaptive.evaluation import by_client
-from tff_adaptive.evaluation.evaluator import Evaluator, spread_over_clients
+from tff_adaptive.evaluation.evaluator import Evaluator, on_arrays, spread_over_clients
 from tff_adaptive.evaluation.personalization import Personalized, personalize
 from tff_adaptive.evaluation.settings import PersonalizationSettings
 from tff_adaptive.models import loading
@@ -65,7 +65,7 @@ def assess(
         **logs.plain(scores.metrics),
         "over_clients": logs.plain(spread_over_clients(task, clients, scores)),
         **task.details(clients.y, scores.by_example),
-        **task.generate(model, shape),
+        **task.generate(on_arrays(model), shape),
     }
     own = None
     if personal.personalize:

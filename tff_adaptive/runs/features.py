@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tff_adaptive import limits, tf_internals
+from tff_adaptive import limits
 from tff_adaptive.data.population import Population
 from tff_adaptive.learning.feeds import as_float
 from tff_adaptive.learning.traced import function_sha256
 from tff_adaptive.models.fingerprint import weights_sha256
 from tff_adaptive.runtime.features import FeatureCache, Features
+from tff_adaptive.runtime.functions import Function
 from tff_adaptive.runtime.graphs import Graph
 from tff_adaptive.runtime.settings import SHARING, RuntimeSettings
 from tff_adaptive.runtime.shared_features import SharedFeatureCache
@@ -64,10 +65,8 @@ class FrozenFeatures:
 
     def _graph(self) -> Graph:
         x = self._population.train.x
-        function = tf.function(lambda rows: self._extractor(as_float(rows)), autograph=False)
-        traced = function.get_concrete_function(tf.TensorSpec((None, *x.shape[1:]), x.dtype))
-        definition, inputs, outputs = tf_internals.with_constant_weights(traced)
-        return Graph(definition.SerializeToString(), inputs, outputs)
+        spec = tf.TensorSpec((None, *x.shape[1:]), x.dtype)
+        return Function(lambda rows: self._extractor(as_float(rows)), spec).graph()
 
 
 def cached_bytes() -> int:
@@ -79,7 +78,7 @@ def _budget(settings: RuntimeSettings) -> int:
     if settings.feature_cache_mb is not None:
         return settings.feature_cache_mb * 10**6
     # A sweep runs a trial on each core, and together they keep to the same quarter.
-    cores = len(os.sched_getaffinity(0))
+    cores = limits.cores()
     return limits.memory() // 4 * min(settings.workers or cores, cores) // cores
 
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from tff_adaptive.config.config import FLAGS
 from tff_adaptive.data import interchange, unlabelled
-from tff_adaptive.data.clients import model_input
 from tff_adaptive.data.inputs import Inputs
 from tff_adaptive.data.settings import READING
 from tff_adaptive.errors import UserError
@@ -24,8 +23,6 @@ from tff_adaptive.tables import numerals
 from tff_adaptive.tables.names import listed
 from tff_adaptive.text_tables import as_spreadsheet_text
 from tff_adaptive.wording import counted
-
-_BATCH = 256
 
 
 def predict(
@@ -68,6 +65,7 @@ def predict(
     _count_the_unknown(encoding, read)
 
     # TensorFlow takes seconds to load, so every mistake that can be is caught above.
+    from tff_adaptive.evaluation.evaluator import outputs_in_batches
     from tff_adaptive.models import loading
     from tff_adaptive.runs.starting_model import load_model, stored_task
     from tff_adaptive.tasks.wiring import wire
@@ -77,10 +75,7 @@ def predict(
     if builder is None and model != AUTO:
         builder = loading.find_builder(model, task, shape)
     wired = wire(load_model(file, builder, task, shape, columns), task, shape, columns)
-    batches = [
-        task.predictions(rows, wired(model_input(rows)).numpy())
-        for rows in np.split(x, range(_BATCH, len(x), _BATCH))
-    ]
+    batches = [task.predictions(*batch) for batch in outputs_in_batches(wired, x)]
     found = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
     return found | ({"file": np.array(read.files)} if read.files else {})
 

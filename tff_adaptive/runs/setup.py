@@ -16,6 +16,7 @@ from tff_adaptive.config.config import Config
 from tff_adaptive.config.inputs import model_spec
 from tff_adaptive.data.population import Population
 from tff_adaptive.errors import UserError
+from tff_adaptive.keras_internals import all_layers
 from tff_adaptive.keys import derive_key
 from tff_adaptive.learning import recipes
 from tff_adaptive.learning.algorithm import Algorithm
@@ -269,7 +270,7 @@ def _notes(model: tf.keras.Model, own: Algorithm, graphs: list[Any], record: Rec
             "The algorithm has its own aggregator, so this run claims no privacy. Its uploads are "
             "counted as float32."
         )
-    if any(isinstance(layer, tf.keras.layers.BatchNormalization) for layer in model.submodules):
+    if any(isinstance(layer, tf.keras.layers.BatchNormalization) for layer in all_layers(model)):
         notes.append(
             "Batch normalisation keeps its stored statistics, since clients' own would escape the "
             "guarantee. To normalise while training from scratch, use GroupNormalization."

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import tensorflow_federated as tff
 
-from tff_adaptive.runtime import bfloat16, graphs, local, ray, stock
+from tff_adaptive.runtime import bfloat16, local, process, ray, stock
 from tff_adaptive.runtime.native import libraries
 from tff_adaptive.runtime.settings import RuntimeSettings
 from tff_adaptive.secagg.session import Bounds
@@ -13,7 +13,7 @@ from tff_adaptive.secagg.session import Bounds
 
 def prepare(settings: RuntimeSettings) -> None:
     """Does what must or can be done before the model is built."""
-    graphs.allow_single_threaded_kernels()
+    process.configure_tensorflow()
     if settings.native_kernels and settings.runtime != "tff":
         libraries.compile_ahead()
 

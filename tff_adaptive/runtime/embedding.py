@@ -7,10 +7,8 @@ import tensorflow as tf
 
 from tff_adaptive.runtime.errors import UnsupportedComputation
 from tff_adaptive.runtime.reductions import rewrite_as_loops
+from tff_adaptive.tf_internals import ANONYMOUS
 
-# TensorFlow's reserved name for a variable that belongs to one call. With it, many clients can
-# run one graph at once, and none sees what another left behind.
-_ANONYMOUS = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 _SHARED_STATE = ("MutableHashTable", "MutableDenseHashTable", "VariableV2")
 
 
@@ -21,7 +19,7 @@ def embed(proto: Any, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     for nodes in (graph.node, *(function.node_def for function in graph.library.function)):
         for node in nodes:
             if node.op == "VarHandleOp":
-                node.attr["shared_name"].s = _ANONYMOUS
+                node.attr["shared_name"].s = ANONYMOUS.encode()
             elif node.op.startswith(_SHARED_STATE):
                 raise UnsupportedComputation(f"clients would share the state of its {node.op}")
     rewrite_as_loops(graph)

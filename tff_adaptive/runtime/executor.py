@@ -7,11 +7,13 @@ from typing import Any
 import tensorflow as tf
 
 from tff_adaptive import graph_hash
+from tff_adaptive.runtime.native.bodies import make_node
 
 # A loop of this name gets oneDNN for every op, as a graph's top level does.
 AS_TOP_LEVEL = "as_top_level"
 _SEQUENTIAL = "SINGLE_THREADED_EXECUTOR"
 _BODIES = ("body", "then_branch", "else_branch")
+_INT32 = {"type": tf.int32.as_datatype_enum}
 _FASTER_ON_ONEDNN = ("Conv2D", "Conv3D", "DepthwiseConv2d")
 
 
@@ -40,6 +42,31 @@ def run_ops_in_sequence(graph: tf.compat.v1.GraphDef, config: tf.compat.v1.Confi
         if node.op.endswith("PartitionedCall"):
             node.attr["executor_type"].s = _SEQUENTIAL.encode()
             node.attr["config_proto"].s = config.SerializeToString()
+
+
+def look_up_without_copying(graph: tf.compat.v1.GraphDef) -> None:
+    """Has embeddings read their table as any other layer does, unless some op updates by rows.
+
+    `ResourceGather` first gives the variable a copy of its own, in case such an update follows.
+    """
+    by_rows = ("ResourceScatter", "ResourceSparseApply")
+    if any(node.op.startswith(by_rows) for node in graph_hash.nodes_of(graph)):
+        return
+    for function in graph.library.function:
+        for node in [each for each in function.node_def if each.op == "ResourceGather"]:
+            (handle, indices, *waits), dtype = node.input, {"type": node.attr["dtype"].type}
+            first = node.attr["batch_dims"].i
+            table = make_node(f"{node.name}/table", "ReadVariableOp", [handle, *waits], dtype=dtype)
+            value = {"tensor": tf.make_tensor_proto(first, tf.int32)}
+            axis = make_node(f"{node.name}/along", "Const", [], value=value, dtype=_INT32)
+            function.node_def.extend([table, axis])
+            types = {"Tparams": dtype, "Tindices": {"type": node.attr["Tindices"].type}}
+            inputs = [f"{table.name}:value:0", indices, f"{axis.name}:output:0"]
+            node.CopyFrom(
+                make_node(
+                    node.name, "GatherV2", inputs, batch_dims={"i": first}, Taxis=_INT32, **types
+                )
+            )
 
 
 def _let_onednn_into_bodies(library: Any, nodes: list[Any]) -> None:

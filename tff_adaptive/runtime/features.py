@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tff_adaptive.runtime.graphs import Graph, Runner
+from tff_adaptive.runtime.graphs import ALIGNMENT, Graph, Runner, aligned_empty
 
 # Examples in one call: enough to hide the call's cost, and few enough for the processor's cache.
 _CHUNK = 128
@@ -17,8 +17,6 @@ _CHUNK = 128
 _LARGEST_IN_MEMORY = 2**28
 # What Python needs to hold an entry, which counts when there are a million small ones.
 _ENTRY_BYTES = 512
-# TensorFlow copies an array that starts anywhere else.
-ALIGNMENT = 64
 # Kept features lie in arrays of this size, which NumPy backs with huge pages.
 _SLAB = 2**25
 
@@ -44,12 +42,10 @@ def _padded(rows: np.ndarray) -> np.ndarray:
 
 
 def _allocate(shape: tuple[int, ...]) -> np.ndarray:
-    size = 4 * math.prod(shape)
-    if size > _LARGEST_IN_MEMORY:
+    if 4 * math.prod(shape) > _LARGEST_IN_MEMORY:
         with tempfile.TemporaryFile() as file:
             return np.memmap(file, np.float32, "w+", shape=shape)
-    memory = np.empty(size + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, np.float32, memory.data, -memory.ctypes.data % ALIGNMENT)
+    return aligned_empty(shape, np.float32)
 
 
 class FeatureCache:

@@ -3,11 +3,13 @@
 import contextlib
 import ctypes
 import dataclasses
-import os
+import math
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import tensorflow as tf
 
 from tff_adaptive import tf_internals
@@ -15,31 +17,28 @@ from tff_adaptive.errors import UserError
 from tff_adaptive.runtime import executor
 from tff_adaptive.runtime.native import libraries
 
+# TensorFlow copies an array that starts anywhere else.
+ALIGNMENT = 64
 # On x86-64, C's fenv_t is eight words. The last is MXCSR, which has two bits for denormal numbers.
 _FloatEnvironment = ctypes.c_uint32 * 8
 _FLUSH_DENORMALS = 0x8040
 _LIBM = ctypes.PyDLL("libm.so.6") if platform.machine() == "x86_64" else None
 
 
-def allow_single_threaded_kernels() -> None:
-    """Lets each graph have a thread pool of its own size. Works until TensorFlow first computes.
-
-    Otherwise all graphs share one pool of every core, and concurrent clients compete for it.
-    """
-    os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "1")
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Graph:
     """A serialized graph with its input and output tensors, fit to send to another machine.
 
-    `libraries` are the compiled kernels that it calls, in the order of loading.
+    Attributes:
+      libraries: The compiled kernels that it calls, in the order of loading.
+      weights: The values of its last inputs. Threads share these, and each would copy a constant.
     """
 
     definition: bytes
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     libraries: tuple[bytes, ...] = ()
+    weights: tuple[np.ndarray, ...] = ()
 
 
 class Runner:
@@ -47,10 +46,15 @@ class Runner:
 
     A kernel that is split among threads may add in another order, so one thread also keeps the
     result independent of the number of cores.
+
+    Calls that overlap share no kernel. Some kernels keep a call's values in their own fields, as
+    oneDNN's normalization does with its mean, and TensorFlow does not say which. A kernel belongs
+    to a session, so each call borrows a session that no other is using.
     """
 
     def __init__(self, graph: Graph) -> None:
-        self.graph, self._call = graph, None
+        self.graph, self._weights = graph, list(map(_aligned, graph.weights))
+        self._idle: list[Callable[..., list[Any]]] = []
         if not graph.outputs:
             return
         try:
@@ -59,20 +63,42 @@ class Runner:
             raise UserError(
                 f"A worker cannot run the driver's kernels: {reason}. Use --native_kernels=false."
             ) from None
-        definition, config = tf.compat.v1.GraphDef.FromString(graph.definition), _config()
-        executor.run_ops_in_sequence(definition, config)
-        with tf.Graph().as_default() as imported:
+        # On a GPU, a product would round its factors to 10 bits. After the clip, that could
+        # lengthen an update by more than its bound allows. The switch is for the whole process.
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+        definition, self._config = tf.compat.v1.GraphDef.FromString(graph.definition), _config()
+        executor.look_up_without_copying(definition)
+        executor.run_ops_in_sequence(definition, self._config)
+        with tf.Graph().as_default() as self._imported:
             tf.graph_util.import_graph_def(definition, name="")
-        self._session = tf.compat.v1.Session(graph=imported, config=config)
-        # `Session.run` spends longer on its arguments than a small client spends on training.
-        self._call = tf_internals.session_callable(self._session, graph.inputs, graph.outputs)
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        if self._call is None:
+        if not self.graph.outputs:
             return []
+        try:
+            call = self._idle.pop()
+        except IndexError:
+            session = tf.compat.v1.Session(graph=self._imported, config=self._config)
+            # `Session.run` spends longer on its arguments than a small client spends on training.
+            call = tf_internals.session_callable(session, self.graph.inputs, self.graph.outputs)
         with _denormals_flushed():
-            outputs = self._call(*arrays)
+            outputs = call(*arrays, *self._weights)
+        self._idle.append(call)
         return [np.asarray(output) for output in outputs]
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: npt.DTypeLike) -> np.ndarray:
+    """Returns an array that TensorFlow reads in place."""
+    memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory.data, -memory.ctypes.data % ALIGNMENT)
+
+
+def _aligned(array: np.ndarray) -> np.ndarray:
+    if array.dtype == object or array.ctypes.data % ALIGNMENT == 0:
+        return array
+    copy = aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
 
 
 @contextlib.contextmanager
@@ -91,10 +117,9 @@ def _denormals_flushed() -> Iterator[None]:
 
 
 def _config() -> tf.compat.v1.ConfigProto:
-    config = tf.compat.v1.ConfigProto(
+    return tf.compat.v1.ConfigProto(
         inter_op_parallelism_threads=-1,
         intra_op_parallelism_threads=1,
         allow_soft_placement=True,
+        gpu_options={"allow_growth": True},
     )
-    config.gpu_options.allow_growth = True
-    return config

@@ -3,7 +3,6 @@
 import collections
 import concurrent.futures
 import logging
-import os
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -11,8 +10,9 @@ from typing import Any, Protocol
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_adaptive import limits
 from tff_adaptive.errors import UserError
-from tff_adaptive.runtime import blocks, graphs, values
+from tff_adaptive.runtime import blocks, graphs, process, values
 from tff_adaptive.runtime.bfloat16 import convert_convolutions
 from tff_adaptive.runtime.cohort import Cohort
 from tff_adaptive.runtime.dataflow import Phase
@@ -42,7 +42,7 @@ class Threads:
     """Runs blocks on this process's threads."""
 
     def __init__(self, count: int | None = None) -> None:
-        self._count = len(os.sched_getaffinity(0)) if count is None else count
+        self._count = limits.cores() if count is None else count
         if self._count < 1:
             raise UserError(f"workers={count} must be at least 1.")
         self._pool = concurrent.futures.ThreadPoolExecutor(self._count, "client")
@@ -94,7 +94,7 @@ class ExecutionContext(tff.framework.SyncContext):
         say: Callable[[str], None] = _LOG.warning,
         bfloat16: bool = False,
     ) -> None:
-        graphs.allow_single_threaded_kernels()
+        process.configure_tensorflow()
         self._workers, self._masks = workers, masks
         self._native_kernels, self._say, self._bfloat16 = native_kernels, say, bfloat16
         self._programs: dict[int, Program] = {}

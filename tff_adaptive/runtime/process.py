@@ -18,10 +18,19 @@ def tune_process() -> None:
     """
     # By default, TensorFlow turns oneDNN on only on some recent server processors.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    configure_tensorflow()
     _tune_malloc()
     # Importing TensorFlow and tracing make millions of lasting objects. At Python's default of 700,
     # looking for cycles among them takes a third of the time.
     gc.set_threshold(100_000, 20)
+
+
+def configure_tensorflow() -> None:
+    """Sets what TensorFlow reads when it first computes, which may be long after its import."""
+    # Otherwise all graphs share one pool of every core, and concurrent clients compete for it.
+    os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "1")
+    # Otherwise the first process on a GPU takes all of its memory.
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 
 
 def _tune_malloc() -> None:

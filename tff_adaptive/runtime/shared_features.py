@@ -19,8 +19,8 @@ import numpy as np
 
 from tff_adaptive import limits
 from tff_adaptive.files import memory_file
-from tff_adaptive.runtime.features import ALIGNMENT, FeatureCache
-from tff_adaptive.runtime.graphs import Graph
+from tff_adaptive.runtime.features import FeatureCache
+from tff_adaptive.runtime.graphs import ALIGNMENT, Graph
 
 # A hash of the key, and the number of examples. It is written last, so a killed writer leaves none.
 _HEADER = struct.Struct(f"32sq{ALIGNMENT - 40}x")

@@ -7,6 +7,7 @@ killed, so this module starts the same program itself.
 import contextlib
 import ctypes
 import functools
+import os
 import signal
 import subprocess
 import tempfile
@@ -45,6 +46,7 @@ def stock_context() -> Iterator[tff.framework.SyncContext]:
     with tempfile.TemporaryFile() as log:
         worker = subprocess.Popen(
             [binary, f"--port={port}", "--max_concurrent_computation_calls=-1"],
+            env=os.environ | {"NVIDIA_TF32_OVERRIDE": "0"},  # See `graphs.Runner`.
             stdout=log,
             stderr=log,
             preexec_fn=die_with_parent,

@@ -15,6 +15,7 @@ from typing import Any
 
 import pebble
 
+from tff_adaptive import limits
 from tff_adaptive.data.load import load_population
 from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
@@ -36,7 +37,7 @@ class Processes:
     """
 
     def __init__(self, size: int | None, prepare: Callable[[], None]) -> None:
-        self.size = size or len(os.sched_getaffinity(0))
+        self.size = size or limits.processes()
         self._prepare = prepare
         self._idle: list[pebble.ProcessPool] = []
         self._busy: dict[concurrent.futures.Future, tuple[Path, pebble.ProcessPool]] = {}

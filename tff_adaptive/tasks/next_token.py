@@ -82,15 +82,15 @@ class NextToken(Task):
         return {"tokens": int(found["scored"].sum()), "by_token": rows}
 
     def generate(
-        self, model: Callable[[tf.Tensor], tf.Tensor], input_shape: tuple[int, ...]
+        self, model: Callable[[np.ndarray], np.ndarray], input_shape: tuple[int, ...]
     ) -> dict[str, Any]:
         vocabulary, (length,) = Vocabulary(self.names), input_shape
-        run, random = tf.function(model, autograph=False), np.random.default_rng(0)
+        random = np.random.default_rng(0)
         texts = np.full((_SAMPLES, 1), BEGIN)
         for _ in range(_SAMPLE_TOKENS[vocabulary.unit]):
             recent = texts[:, -length:]
             x = np.pad(recent, ((0, 0), (0, length - recent.shape[1]))).astype(np.float32)
-            logits = run(tf.constant(x)).numpy()[:, recent.shape[1] - 1]
+            logits = model(x)[:, recent.shape[1] - 1]
             # The largest logit after Gumbel noise is a draw from the softmax.
             noisy = logits / _TEMPERATURE + random.gumbel(size=logits.shape)
             drawn = END + noisy[:, END:].argmax(1)

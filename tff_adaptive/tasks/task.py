@@ -98,7 +98,7 @@ class Task(abc.ABC):
         return {}
 
     def generate(
-        self, model: Callable[[tf.Tensor], tf.Tensor], input_shape: tuple[int, ...]
+        self, model: Callable[[np.ndarray], np.ndarray], input_shape: tuple[int, ...]
     ) -> dict[str, Any]:
         """Returns entries of `evaluation.json` that the model makes up, with no data."""
         return {}

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
+from tff_adaptive import limits
 from tff_adaptive.files import memory_file
 
 _SOURCES = Path(__file__).with_name("c")
@@ -49,8 +50,7 @@ def source_of(name: str) -> str:
 def build(sources: Sequence[str]) -> tuple[bytes, ...]:
     """Returns a library for each source, and loads them in order. Raises `Unavailable`."""
     try:
-        cores = len(os.sched_getaffinity(0))
-        with _compiling, concurrent.futures.ThreadPoolExecutor(cores) as pool:
+        with _compiling, concurrent.futures.ThreadPoolExecutor(limits.cores()) as pool:
             built = tuple(pool.map(functools.partial(_compile, _compiler()), sources))
     except OSError as error:
         raise Unavailable(f"compiling failed: {error}") from error

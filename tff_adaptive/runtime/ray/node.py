@@ -13,6 +13,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from tff_adaptive import limits
+
 READY = "The node is up. --ray_address="
 _PR_SET_CHILD_SUBREAPER = 36
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -85,7 +87,10 @@ def _parse() -> argparse.Namespace:
     role.add_argument("--port", type=int, default=6379, help="start a cluster on this port")
     role.add_argument("--join", metavar="HOST:PORT", help="join the cluster at this address")
     parser.add_argument(
-        "--workers", type=int, default=len(os.sched_getaffinity(0)), help="default: one per core"
+        "--workers",
+        type=int,
+        default=limits.processes(),
+        help="default: one per core, with at least 2 GB each",
     )
     parser.add_argument("--parent", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()

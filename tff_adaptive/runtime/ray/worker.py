@@ -18,6 +18,7 @@ from tff_adaptive.runtime.process import tune_process
 _SHARED_SETTINGS = (
     *("TF_CPP_", "TF_DETERMINISTIC_", "TF_DISABLE_", "TF_ENABLE_", "TF_NUM_", "TF_ONEDNN_"),
     *("TF_OVERRIDE_", "TF_XLA_", "DNNL_", "MALLOC_", "OMP_", "ONEDNN_", "XLA_FLAGS"),
+    "TF_FORCE_GPU_",
 )
 
 
@@ -66,7 +67,6 @@ class Worker:
 
     def __init__(self) -> None:
         tune_process()
-        graphs.allow_single_threaded_kernels()
         self._graphs: dict[int, graphs.Graph] = {}
         self._runners: dict[int, graphs.Runner] = {}
 
