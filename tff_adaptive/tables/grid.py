@@ -124,7 +124,7 @@ def _header_row(
         return not numbers or (len(numbers) > 4 and _count_up(numbers))
 
     def known(i: int) -> int:
-        return sum(map(is_known, rows[i]))
+        return sum(is_known(cell) or is_key(cell) for cell in map(cleaned, rows[i]))
 
     def has_value(i: int) -> bool:
         """Whether a cell recurs in its column, other than in a repeated header."""

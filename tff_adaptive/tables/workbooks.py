@@ -1,9 +1,13 @@
 """Excel and OpenDocument workbooks, which Calamine reads. No formula or macro is run."""
 
+import contextlib
+import posixpath
+import re
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +21,10 @@ from tff_adaptive.tables.names import cleaned, listed, plain
 from tff_adaptive.tables.numerals import as_text
 
 _HEAD_ROWS = 30
+_ERROR = re.compile(rb'<(?:\w+:)?c [^>]*\bt="e"')
+_FORMULA = re.compile(
+    rb"<(?:\w+:)?c( [^>]*|)>\s*<(?:\w+:)?f\b(?:[^>]*/>|[^<]*<[^>]*>)\s*(?:<(?:\w+:)?v>([^<]*))?"
+)
 
 
 def read_grids(
@@ -38,7 +46,7 @@ def read_grids(
                     raise UserError(
                         f"{source} has no sheet {wanted!r}: {listed(book.sheet_names)}."
                     )
-            grids = {name: _grid(book.get_sheet_by_name(name), source) for name in names}
+            grids = {name: _grid(book.get_sheet_by_name(name), source, is_key) for name in names}
     except (CalamineError, zipfile.BadZipFile) as error:
         raise DamagedFile(source, error) from None
     filled = {name: grid for name, grid in grids.items() if len(grid.lines)}
@@ -52,13 +60,59 @@ def read_grids(
     chosen = {name: grid for name, grid in filled.items() if has_key(grid)} or filled
     if not wanted and (others := [s.name for s in sheets if s.name not in chosen]):
         warn(f"{source}: {len(others)} of {len(sheets)} sheets were left out: {listed(others)}.")
+    # Calamine gives such cells as empty ones. Only an .xlsx file shows what they were.
+    with contextlib.suppress(zipfile.BadZipFile, KeyError, ElementTree.ParseError):
+        _count_lost_values(path, chosen)
     return chosen
 
 
-def _grid(sheet: Any, source: str) -> Grid:
-    rows = sheet.to_python()
-    columns = [pa.array(map(as_text, column), pa.string()) for column in zip(*rows, strict=True)]
+def _grid(sheet: Any, source: str, is_key: Callable[[str], bool]) -> Grid:
+    rows = [list(map(as_text, row)) for row in sheet.to_python()]
+    corner = sheet.start or (0, 0)
+    _fill_merged(rows, np.reshape(sheet.merged_cell_ranges or [], (-1, 2, 2)) - corner, is_key)
+    columns = [pa.array(column, pa.string()) for column in zip(*rows, strict=True)]
     cells = pa.table(columns, list(map(str, range(len(columns)))))
-    first = (sheet.start or (0, 0))[0] + 1
-    widths = np.array([len(row) * any(cell != "" for cell in row) for row in rows], np.int32)
-    return Grid(f"{source}, sheet {sheet.name!r}", cells, first + np.arange(len(rows)), widths)
+    widths = np.array([len(row) * any(row) for row in rows], np.int32)
+    lines = corner[0] + 1 + np.arange(len(rows))
+    return Grid(f"{source}, sheet {sheet.name!r}", cells, lines, widths)
+
+
+def _fill_merged(rows: list[list[str]], ranges: np.ndarray, is_key: Callable[[str], bool]) -> None:
+    """Copies each merged cell's value over its range, and makes a header of several rows one."""
+    keyed = (i for i, row in enumerate(rows[:_HEAD_ROWS]) if any(map(is_key, map(cleaned, row))))
+    first = last = next(keyed, -1)
+    for (top, left), (bottom, right) in ranges.astype(int).tolist():
+        if not (0 <= top < len(rows) and 0 <= left < len(rows[top])):
+            continue
+        value = rows[top][left]
+        if right > left and sum(map(bool, rows[top])) == 1:  # A title.
+            continue
+        if top == first:
+            last = max(last, min(bottom, len(rows) - 1))
+        for row in rows[top : bottom + 1]:
+            row[left : right + 1] = [value] * len(row[left : right + 1])
+    if last > first:
+        columns = zip(*rows[first : last + 1], strict=True)
+        names = [" ".join(dict.fromkeys(filter(None, column))) for column in columns]
+        rows[first : last + 1] = [*[[""] * len(names)] * (last - first), names]
+
+
+def _count_lost_values(path: Path, grids: dict[str, Grid]) -> None:
+    with zipfile.ZipFile(path) as archive:
+        book = archive.read("xl/workbook.xml")
+        links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
+        targets = {link.get("Id"): link.get("Target", "") for link in links}
+        # Some libraries save 0 for every formula, and leave it to Excel to work them out.
+        unsaved = (b"", b"0") if b'fullCalcOnLoad="1"' in book else (b"",)
+        for sheet in ElementTree.fromstring(book).iterfind("{*}sheets/{*}sheet"):
+            if grid := grids.get(sheet.get("name", "")):
+                target = next(targets[v] for k, v in sheet.items() if k.endswith("}id"))
+                xml = archive.read(posixpath.join("/xl", target)[1:])
+                if errors := len(_ERROR.findall(xml)):
+                    warn(f"{grid.source}: {errors:,} cells with errors such as #N/A are gaps.")
+                formulas = _FORMULA.findall(xml)
+                if count := sum(v in unsaved and b't="str"' not in of for of, v in formulas):
+                    warn(
+                        f"{grid.source}: {count:,} formulas have no saved value, and are gaps or "
+                        "0. Open the file in a spreadsheet program and save it again."
+                    )
