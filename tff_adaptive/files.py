@@ -1,13 +1,17 @@
-"""Writing files so that a crash or a full disk never leaves half of one."""
+"""Writing files so that a crash or a full disk never leaves half of one, or raw data behind."""
 
 import contextlib
 import ctypes
+import fcntl
 import os
 import secrets
+import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 _MFD_CLOEXEC = 1
+_SCRATCH, _IN_USE = "tff-adaptive-", ".in-use"
 
 
 @contextlib.contextmanager
@@ -33,6 +37,33 @@ def write_text(path: Path, text: str, mode: int = 0o666) -> None:
     """Replaces `path` with `text` in one step."""
     with replacing(path, mode) as temporary:
         temporary.write_text(text, encoding="utf-8", errors="surrogateescape")
+
+
+@contextlib.contextmanager
+def scratch() -> Iterator[Path]:
+    """Yields a private folder under `TMPDIR`. If we are killed, `clear_scratch` removes it."""
+    clear_scratch()
+    with (
+        tempfile.TemporaryDirectory(prefix=_SCRATCH) as folder,
+        open(Path(folder, _IN_USE), "wb", buffering=0) as lock,
+    ):
+        # The file stays empty unless it is locked, which not every file system allows.
+        with contextlib.suppress(OSError):
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            lock.write(b"locked")
+        yield Path(folder)
+
+
+def clear_scratch() -> None:
+    """Removes this user's scratch folders whose process has died, and so let go of its lock."""
+    with contextlib.suppress(OSError):
+        for folder in Path(tempfile.gettempdir()).glob(f"{_SCRATCH}*"):
+            with contextlib.suppress(OSError):
+                if folder.lstat().st_uid == os.geteuid() and not folder.is_symlink():
+                    with open(folder / _IN_USE, "r+b") as lock:
+                        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        if lock.read(1):
+                            shutil.rmtree(folder, ignore_errors=True)
 
 
 def memory_file(name: str) -> int:

@@ -11,6 +11,7 @@ from typing import Any, NoReturn, TypeVar
 
 from absl import flags
 
+from tff_adaptive import files
 from tff_adaptive.errors import UserError
 from tff_adaptive.runtime.signals import interruptible
 from tff_adaptive.settings import Declaration, Settings, declarations
@@ -68,6 +69,7 @@ def run(action: Callable[[list[str]], None]) -> NoReturn:
     """Runs `action` on the command line's arguments and exits with a fitting status."""
     try:
         with interruptible():
+            files.clear_scratch()
             action(sys.argv[1:])
         sys.stdout.flush()
     except BrokenPipeError:

@@ -1,6 +1,7 @@
 """Unpacks compressed files and archives into a temporary folder, within the size limits."""
 
 import bz2
+import contextlib
 import dataclasses
 import gzip
 import lzma
@@ -27,6 +28,7 @@ _OPENERS: dict[bytes, Callable[..., Any]] = {
 _FAULTS = (EOFError, OSError, RuntimeError, ValueError, lzma.LZMAError, zlib.error)
 _CLUTTER = re.compile(r"__MACOSX|__pycache__|\._.*|\.[^.]*")
 _DEEPEST = 3
+_NAMED_IN_UTF_8 = 1 << 11
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,9 +106,7 @@ class Unpacker:
                         self._grow(len(data), path)
                         out.write(data)
             elif is_zip:
-                with zipfile.ZipFile(packed) as archive:
-                    self._admit([(m.filename, m.file_size, True) for m in archive.infolist()], path)
-                    archive.extractall(target)
+                self._unzip(packed, target, path)
             else:
                 self._untar(packed, target, path)
         except UserError:
@@ -122,9 +122,26 @@ class Unpacker:
             target = inside[0]
         return target
 
+    def _unzip(self, packed: Path, target: Path, path: Path) -> None:
+        with zipfile.ZipFile(packed) as archive:
+            members = archive.infolist()
+            for member in members:
+                # macOS writes UTF-8 without saying so, and some Windows programs backslashes.
+                if not member.flag_bits & _NAMED_IN_UTF_8:
+                    with contextlib.suppress(UnicodeError):
+                        member.filename = member.filename.encode("cp437").decode()
+                member.filename = member.filename.replace("\\", "/")
+            self._admit([(m.filename, m.file_size, True) for m in members], path)
+            archive.extractall(target, members)
+
     def _untar(self, packed: Path, target: Path, path: Path) -> None:
-        with tarfile.open(packed, "r:") as archive:
+        with packed.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
             members = archive.getmembers()
+            # tarfile takes a missing or bad header for the end, which is zeros and nothing else.
+            file.seek(archive.offset)
+            rest = iter(lambda: file.read(1 << 20), b"")
+            if {bool(block.strip(b"\0")) for block in rest} != {False}:
+                raise DamagedFile(path, f"it cannot be read past entry {len(members):,}")
             self._admit([(m.name, m.size, m.isfile() or m.isdir()) for m in members], path)
             for member in members:
                 archive.extract(member, target, set_attrs=False)  # No owners or permissions.

@@ -1,6 +1,7 @@
 """Recognises a file by its content and hands it to its reader."""
 
 import importlib
+import os
 import re
 
 from tff_adaptive.data.examples import Examples
@@ -10,7 +11,6 @@ from tff_adaptive.errors import UserError
 
 _SIGNATURES = {
     b"SQLite format 3\0": "SQLite",
-    b"\x89HDF\r\n\x1a\n": "HDF5",
     b"PAR1\x15": "Parquet",
     b"\xd0\xcf\x11\xe0": "workbook",
 }
@@ -45,6 +45,10 @@ def kind_of(file: archives.File) -> str:
         )
     with file.content.open("rb") as stream:
         start = stream.read(4096)
+        # HDF5 may follow a block of the user's own, of 512 bytes times a power of two.
+        for offset in (0, *(512 << n for n in range(20))):
+            if os.pread(stream.fileno(), 8, offset) == b"\x89HDF\r\n\x1a\n":
+                return "HDF5"
     if start.startswith(b"PK\x03\x04"):
         kind = archives.zip_kind(file.content, file.path)
         if kind == "archive":

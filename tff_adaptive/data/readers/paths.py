@@ -3,7 +3,6 @@
 import dataclasses
 import difflib
 import re
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from tff_adaptive.data.inputs import Inputs
 from tff_adaptive.data.readers import archives, formats, idx
 from tff_adaptive.data.readers.archives import File, Unpacker
 from tff_adaptive.errors import UserError
+from tff_adaptive.files import scratch
 from tff_adaptive.problems import Problems, warn
 from tff_adaptive.tables.names import listed, plain
 
@@ -40,8 +40,8 @@ def read(path: Path, inputs: Inputs) -> Examples:
     """Reads the file, folder or archive at `path`."""
     if not path.is_dir() and not path.is_file():
         raise _missing(path)
-    with tempfile.TemporaryDirectory() as scratch:
-        unpacker = Unpacker(Path(scratch))
+    with scratch() as folder:
+        unpacker = Unpacker(folder)
         given = unpacker.open(path, path)
         if given.content.is_file():
             parts = _with_test_file(given, unpacker)[: None if inputs.labelled else 1]
@@ -135,7 +135,9 @@ def _unpacked_name(path: Path) -> Path:
 
 def _split_and_name(relative: Path) -> tuple[int | None, str]:
     *folders, stem = _unpacked_name(relative).with_suffix("").parts
-    told = [split for split in map(naming.split_named, folders) if split is not None]
+    # The suffix may tell it too, as with adult.data and adult.test.
+    places = [*folders, _unpacked_name(relative).suffix[1:]]
+    told = [split for split in map(naming.split_named, places) if split is not None]
     split = told[-1] if told else naming.split_in(stem)[0]
     if not told and split is not None:
         stem = naming.without_split(stem)

@@ -28,6 +28,7 @@ SUFFIXES_OF_VERSION_1 = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff
 SUFFIXES_OF_VERSION_1 |= {".pgm", ".ppm"}
 _LARGEST_TO_RESIZE = 1 << 26
 _NEARLY_WHITE = 240
+_PHOTOMETRIC = 262
 
 
 class Pictures:
@@ -99,8 +100,11 @@ class Pictures:
 
     def _decode(self, source: Path | bytes, place: str) -> np.ndarray:
         try:
-            file = io.BytesIO(source) if isinstance(source, bytes) else source
-            with Image.open(file, formats=_FORMATS) as image:
+            # Given a path, Pillow maps a TIFF into memory, and scrambles it if it lies on its side.
+            with (
+                io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file,
+                Image.open(file, formats=_FORMATS) as image,
+            ):
                 return self._converted(image, place)
         except (UserError, MemoryError):
             raise
@@ -120,7 +124,10 @@ class Pictures:
             changes["{} images with 16 bits in each channel were rounded to 256 levels."] += 1
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith(("I", "F")):
+            # Pillow inverts a TIFF whose white is zero only up to 8 bits.
+            inverted = image.format == "TIFF" and image.tag_v2.get(_PHOTOMETRIC) == 0
             image = self._in_8_bits(np.asarray(image), place)
+            image = ImageOps.invert(image) if inverted else image
         if image.has_transparency_data:
             image = self._on_white(image.convert("RGBA"))
         grey = image.mode in ("1", "L") or self._shape[2:] == (1,)
