@@ -59,8 +59,19 @@ def test_the_clip_norm_follows_a_count_with_the_stated_noise(new_rig, settings):
 
 def test_the_clip_norm_cannot_shrink_to_nothing(rig_for):
     rig = rig_for(noise_multiplier=0)
-    output = rig.run([np.zeros(rig.size)], OrderedDict(rig.start, clip_norm=np.float32(1e-10)))
+    output = rig.run([rig.update(1e-12)], OrderedDict(rig.start, clip_norm=np.float32(1e-10)))
     assert output.state["clip_norm"] == np.float32(1e-10)
+
+
+@pytest.mark.parametrize("settings", [{}, SECURE])
+def test_an_update_of_zero_gives_what_an_absent_client_does(rig_for, settings):
+    rig = rig_for(**settings)
+    cohort = [rig.update(1), rig.update(5)]
+    absent = rig.run(cohort)
+    for nothing in (np.zeros(rig.size), np.full(rig.size, np.nan)):
+        output = rig.run([*cohort, nothing])
+        assert output.state["clip_norm"] == absent.state["clip_norm"]
+        np.testing.assert_array_equal(output.result, absent.result)
 
 
 def test_distributed_shares_come_from_the_clients_and_the_rest_from_the_server(rig_for):

@@ -155,3 +155,9 @@ def test_a_faulty_part_is_refused_with_its_line(field, part, message):
     with pytest.raises(ValueError, match=message) as error:
         parts.checked_graphs(Algorithm(**{field: part}), [tf.TensorSpec((4, 1))])
     assert f"{field} ({__file__}, line {part.__code__.co_firstlineno})" in str(error.value)
+
+
+def test_a_client_without_examples_sends_zero_whatever_its_parts_make():
+    shifted = Algorithm(update_transform=lambda update, client: [part + 1 for part in update])
+    weights, _ = one_round(process_of(shifted, clip_norm=1.0), client(count=0))
+    np.testing.assert_array_equal(weights, START)

@@ -24,6 +24,7 @@ def build_private_aggregator(plan: PrivacyPlan) -> "PrivateMeanFactory":
 
     The result is the noised sum over `plan.divisor`. Without privacy, it is the mean over the
     clients that reported, and zero if none did. An update whose norm is not finite counts as zero.
+    An update of zero counts as neither clipped nor unclipped.
 
     The measurements have two parts. `private` is covered by the guarantee: `clip_norm`,
     `noise_stddev` (on the sum, or on each update with noise at the clients) and, with adaptive
@@ -112,7 +113,8 @@ class _Steps:
             scale *= public.clip_norm / tf.maximum(norm, public.clip_norm)
             clipped = norm > public.clip_norm
         update = tf.math.multiply_no_nan(update, scale)
-        bit = 0.5 - tf.cast(clipped, tf.float32)
+        # A client without examples must move the count no more than one who is absent.
+        bit = tf.where(norm > 0, 0.5 - tf.cast(clipped, tf.float32), 0.0)
         message, saved = self.codec.encode(public, update, bit, ticket["key"], ticket["asked"])
         totals = tf.stack([tf.cast(x, tf.float64) for x in (1, norm, clipped, ~finite, saved)])
         return (totals, *message.plain), message.masked

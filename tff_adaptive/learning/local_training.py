@@ -75,7 +75,7 @@ class LocalTraining:
             own = parts.scalars(algorithm, update, trained_client)
             counts["scalars"] = _zero_unless(trained, own)
         weight = tf.where(finite, examples if self._weight_by_examples else 1.0, 0.0)
-        update = tf.cond(finite, lambda: update, lambda: list(map(tf.zeros_like, update)))
+        update = tf.cond(trained, lambda: update, lambda: list(map(tf.zeros_like, update)))
         update, weight = self._feed.finish(client_input, update, weight, clip_norm)
         packed = tf.nest.pack_sequence_as(weights.trainable, update)
         return tff.learning.templates.ClientResult(packed, weight), counts
