@@ -83,10 +83,21 @@ def test_stray_quotation_marks_between_commas(read, caplog):
 
 
 @pytest.mark.parametrize(
-    "cells", [["900", "2500"], ["2,5", "3,5"], ["Awful; text; never", "so, so", "#fail a", '"a" b']]
+    "cells",
+    [
+        ["900", "2500"],
+        ["2,5", "3,5"],
+        ["a big area"],
+        ["big, area, x"],
+        ["Awful; text; never", "so, so", "#fail a", '"a" b'],
+    ],
 )
 def test_one_column(read, cells):
     assert read("\n".join(["area", *cells]), every_row=True) == [["area"], *([c] for c in cells)]
+
+
+def test_a_title_that_is_a_name(read):
+    assert read("label\na,label\n1,0\n") == [["a", "label"], ["1", "0"]]
 
 
 def test_only_an_empty_line_is_no_row(read, caplog):

@@ -85,7 +85,8 @@ def _well_quoted(text: str, separator: str, width: int, source: str) -> str:
 
     Arrow would drop such a mark, or take the rows up to the next one for a part of the cell.
     """
-    cell = rf'(?:"(?:[^"{separator}\n]|"")*"| *(?:[^ "{separator}\n][^{separator}\n]*)?)'
+    doubtful = "\t\n" if separator == "\t" else "\n"
+    cell = rf'(?:"(?:[^"{doubtful}]|"")*"| *(?:[^ "{separator}\n][^{separator}\n]*)?)'
     tidy = rf"^(?:{cell}[{separator}\n])*{cell}$"
     if pc.match_substring_regex(pa.scalar(text, pa.large_string()), tidy).as_py():
         return text

@@ -92,6 +92,11 @@ def find_table(
     if not head:
         raise UserError(f"{grid.source} has only empty cells. Copy or save it again.")
     rows = [cells for _, cells in head]
+    if grid.widths[head[0][0]] == 1 and is_key(cleaned(rows[0][0])):
+        # A lone name heads one column. A word after a space is prose, and no other header.
+        below = (cell for cells in rows[1:] for cell in cells if cell[:1] != " ")
+        if has_header is not False and (grid.separator == " " or not any(map(is_key, below))):
+            rows = rows[:1]
     at = None if has_header is False else _header_row(rows, is_key, is_known, bool(has_header))
     if at is None:
         return _without_header(grid, head, every_row)
