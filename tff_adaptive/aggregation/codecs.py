@@ -66,6 +66,8 @@ class Codec(abc.ABC):
 
 
 def codec_for(plan: PrivacyPlan, size: int) -> Codec:
+    if plan.silos and plan.secure_aggregation:
+        return _SiloSums(plan, size)
     if plan.trust.noise_in_shares:
         return _SkellamShares(plan, size)
     if not encoding.value_bits(plan):
@@ -183,6 +185,37 @@ class _SkellamShares(Codec):
 
     def _step(self, public: Round) -> tf.Tensor:
         return public.clip_norm / self._grid.clip_steps
+
+
+class _SiloSums(Codec):
+    """Silos' sums of clipped gradients on a fine grid, with their shares of any Skellam noise."""
+
+    def __init__(self, plan: PrivacyPlan, size: int) -> None:
+        super().__init__(plan, size)
+        self._grid, bits = encoding.silo_grid(plan, size)
+        self._step, self.moduli = plan.clip_norm / self._grid.clip_steps, (bits,)
+
+    def encode(
+        self, public: Round, update: tf.Tensor, bit: tf.Tensor, key: tf.Tensor, sampled: tf.Tensor
+    ) -> tuple[Message, Any]:
+        integers = tf.cast(tf.math.rint(tf.cast(update, tf.float64) / self._step), tf.int64)
+        noised = self._with_shares(integers, 1, key)
+        return Message((tf.constant(1),), (secure_sum.to_residues(noised, self.moduli[0]),)), 0
+
+    def decode(self, public: Round, sums: Message, key: tf.Tensor) -> Decoded:
+        missing = tf.maximum(self._plan.population - sums.plain[0], 0)
+        noised = self._with_shares(tf.cast(sums.masked[0], tf.int64), missing, key)
+        total = tf.cast(secure_sum.to_signed(noised, self.moduli[0]), tf.float64) * self._step
+        stddev = tf.constant(self._grid.noise_stddev * self._step, tf.float32)
+        in_shares = self._plan.trust.noise_in_shares
+        return Decoded(tf.cast(total, tf.float32) if in_shares else total, tf.zeros([]), stddev)
+
+    def _with_shares(self, integers: tf.Tensor, shares: Any, key: tf.Tensor) -> tf.Tensor:
+        if not self._plan.trust.noise_in_shares:
+            return integers
+        variance = tf.cast(shares, tf.float64) * self._grid.noise_stddev**2 / self._plan.population
+        query = queries.KeyedSkellamSumQuery(self._grid.norm_bound, tf.sqrt(variance), key)
+        return queries.noised(query, integers)
 
 
 class _OwnScale(Codec):

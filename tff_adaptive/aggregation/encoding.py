@@ -18,6 +18,10 @@ _LARGEST_SKELLAM_STDDEV = 2**17
 _FLOAT32_WHOLE = 2**24
 # Random rounding passes its norm bound with probability at most exp(-_ROUNDING_TAIL^2 / 2).
 _ROUNDING_TAIL = 6.0
+# On a grid this fine, rounding takes a hundredth of a unit's norm.
+_SILO_STEPS_PER_ROUNDING = 100
+# In standard deviations. Noise that wraps the sum costs accuracy, and no privacy.
+_SILO_NOISE_REACH = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +60,37 @@ def sum_bits(bits: int, largest_cohort: int) -> int:
     return bits + (largest_cohort - 1).bit_length()
 
 
+def for_messages(plan: PrivacyPlan) -> PrivacyPlan:
+    """Returns the plan of what is done to updates. A silo's with its own noise needs no more."""
+    if not plan.silos or plan.trust.silos_share_noise:
+        return plan
+    kept = ["population", "clients_per_round", "rounds", "compression_bits", "secure_aggregation"]
+    kept += ["max_dropout_fraction", "max_colluding_fraction"]
+    return PrivacyPlan(noise_multiplier=0, clipping="none", **{n: getattr(plan, n) for n in kept})
+
+
+def silo_grid(plan: PrivacyPlan, size: int) -> tuple[Grid, int]:
+    """Returns the grid for a secure sum of silos' sums, and the bits in which it cannot overflow.
+
+    Rounding a silo's sum with a unit and without it errs by at most a step more in each coordinate.
+    `norm_bound` has room for that, even in the silo that scales its sum down the most.
+    """
+    noise, lightest = plan.noise_multiplier, min(silo.weight for silo in plan.silos)
+    rounding = math.sqrt(size) / lightest
+    bound = _SILO_STEPS_PER_ROUNDING * rounding
+    if plan.trust.noise_in_shares:
+        bound = min(bound, _LARGEST_SKELLAM_STDDEV / noise)
+    if bound < max(2 * rounding, SMALLEST_SKELLAM_NORM / lightest):
+        raise UserError(
+            f"With --noise_at=distributed, rounding would swamp the gradients of {size:,} weights "
+            f"at noise multiplier {noise:g}. Lower --rounds or --batch_size, raise --epsilon, or "
+            "use a smaller model."
+        )
+    limit = math.ceil(bound * sum(silo.weight * silo.units for silo in plan.silos))
+    bits = math.ceil(limit + _SILO_NOISE_REACH * noise * bound).bit_length() + 1
+    return Grid(bound - rounding, limit, bound, noise_stddev=noise * bound), bits
+
+
 def value_bits(plan: PrivacyPlan) -> int:
     """The bits that each weight is rounded to, or 0 for float32."""
     if plan.compression_bits or not plan.secure_aggregation:
@@ -75,8 +110,11 @@ def modulus_bits(plan: PrivacyPlan) -> int:
 
 def upload_bytes_per_client(plan: PrivacyPlan, number_of_weights: int) -> int:
     """The size of one client's message with its numbers packed, without the mask protocol's own."""
+    plan = for_messages(plan)
     bits, size = value_bits(plan), rotated_size(number_of_weights)
-    if not bits:
+    if plan.silos and plan.secure_aggregation:
+        update = -(-number_of_weights * silo_grid(plan, number_of_weights)[1] // 8)
+    elif not bits:
         update = 4 * number_of_weights
     elif plan.secure_aggregation:
         size = number_of_weights if plan.clipping == "none" else size

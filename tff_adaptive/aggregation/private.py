@@ -70,7 +70,7 @@ class PrivateMeanFactory(tff.aggregators.UnweightedAggregationFactory):
             repeatable and has `next(state, value, ticket)`. The last, of `TICKET_TYPE`, holds each
             client's secret key, which is new in each round, and the number of clients sampled.
         """
-        return _process(_Steps(self.plan, value_type), value_type, keyed)
+        return _process(_Steps(encoding.for_messages(self.plan), value_type), value_type, keyed)
 
     def create_keyed(self, value_type: tff.Type) -> tff.templates.AggregationProcess:
         """The same as `create(value_type, keyed=True)`."""
@@ -109,7 +109,7 @@ class _Steps:
         finite = tf.math.is_finite(norm)
         norm = tf.where(finite, norm, 0.0)
         scale, clipped = tf.cast(finite, tf.float32), tf.constant(False)
-        if self.plan.clipping != "none":
+        if self.plan.clipping != "none" and not self.plan.silos:  # A silo has clipped each unit.
             scale *= public.clip_norm / tf.maximum(norm, public.clip_norm)
             clipped = norm > public.clip_norm
         update = tf.math.multiply_no_nan(update, scale)

@@ -86,7 +86,7 @@ class ClientWork:
 
         @tff.tensorflow.computation(np.int32, np.float32, self.weights_type, self.input_type)
         def train(clock_offset: Any, clip_norm: Any, weights: Any, client_input: Any) -> Any:
-            with tf.variable_creator_scope(_skip_initializer):
+            with tf.variable_creator_scope(skip_initializer):
                 model = make_model()
             training = LocalTraining(model, algorithm, feed, weight_by_examples)
             return training.run(clock_offset, clip_norm, weights, client_input)
@@ -109,6 +109,10 @@ class ClientWork:
         new_state = tff.federated_map(graph(lambda state: self._advance(state)), state)
         return tff.templates.MeasuredProcessOutput(new_state, result, measurements)
 
+    def after_sum(self, trained: Any, weights: Any, mean: Any) -> tuple[Any, Any]:
+        """Returns the output of `next` and the update for the server, given the aggregator's."""
+        return trained, mean
+
     def _finalize(self, sums: Any) -> OrderedDict[str, Any]:
         def means(totals: Any) -> OrderedDict[str, tf.Tensor]:
             return OrderedDict(
@@ -116,10 +120,7 @@ class ClientWork:
                 for name, total in totals.items()
             )
 
-        if callable(self._finalizers):
-            train = self._finalizers(sums["metrics"])
-        else:
-            train = OrderedDict((n, f(sums["metrics"][n])) for n, f in self._finalizers.items())
+        train = finalized(self._finalizers, sums["metrics"])
         measurements = OrderedDict(
             train=train, optimizer=means(sums["optimizer"]), non_finite_clients=sums["non_finite"]
         )
@@ -132,7 +133,14 @@ class ClientWork:
         return OrderedDict(clock_offset=tf.cast(tf.minimum(later, 2**30), tf.int32))
 
 
-def _skip_initializer(create: Any, **arguments: Any) -> tf.Variable:
+def finalized(finalizers: Any, sums: Any) -> Any:
+    """Returns a model's metrics, from their sums over clients."""
+    if callable(finalizers):
+        return finalizers(sums)
+    return OrderedDict((name, finalize(sums[name])) for name, finalize in finalizers.items())
+
+
+def skip_initializer(create: Any, **arguments: Any) -> tf.Variable:
     """Starts trainable weights at zero, or every client would draw weights only to replace them."""
     if arguments.get("trainable") and callable(arguments["initial_value"]):
         value = tf.convert_to_tensor(arguments["initial_value"](), arguments.get("dtype"))

@@ -18,9 +18,11 @@ from tff_adaptive.learning import downloads, recipes
 from tff_adaptive.learning.algorithm import Algorithm
 from tff_adaptive.learning.client_work import ClientWork
 from tff_adaptive.learning.constraints import constrained
-from tff_adaptive.learning.feeds import DatasetFeed, Feed
+from tff_adaptive.learning.feeds import DatasetFeed
 from tff_adaptive.learning.functional import ModelFn, as_model_fn
 from tff_adaptive.learning.settings import ClientSettings, ServerSettings
+from tff_adaptive.learning.silos.feed import SiloFeed
+from tff_adaptive.learning.silos.work import silo_work
 from tff_adaptive.privacy.plan import PrivacyPlan
 
 OrderedDict = collections.OrderedDict
@@ -34,12 +36,13 @@ def build_learning_process(
     plan: PrivacyPlan | None = None,
     steps_per_round: int = 10,
     download_bits: int = 0,
-    _feed: Feed | None = None,
+    _feed: Any = None,
 ) -> tff.learning.templates.LearningProcess:
     """Returns the round that `bin/train.py` runs, for a model and a loop of your own.
 
     Its `next` has the type `<state@SERVER, {dataset}@CLIENTS> -> <state@SERVER, metrics@SERVER>`,
-    and runs on stock TFF.
+    and runs on stock TFF. With `PrivacyPlan.for_silos`, a client's input is not a dataset but
+    `dict(silo=its place in the plan, units=each row's unit, x=rows, y=labels)`.
 
     Args:
       model_fn: A function that returns a new `VariableModel`, or a `FunctionalModel`.
@@ -54,11 +57,15 @@ def build_learning_process(
         raise TypeError(f"algorithm must be a tff_adaptive.Algorithm, not {algorithm!r}.")
     if plan is not None and algorithm.aggregator is not None:
         raise ValueError("Give `plan` or `aggregator`, not both: a plan has its own aggregator.")
-    algorithm = recipes.completed(algorithm, ClientSettings(), ServerSettings(), rounds=1)
-    feed = _feed or DatasetFeed()
-    weighted = isinstance(algorithm.aggregator, tff.aggregators.WeightedAggregationFactory)
-
-    work = ClientWork(model_fn, algorithm, feed, steps_per_round, weighted)
+    server = ServerSettings("sgd") if plan is not None and plan.silos else ServerSettings()
+    algorithm = recipes.completed(algorithm, ClientSettings(), server, rounds=1)
+    if plan is not None and plan.silos:
+        feed = _feed or SiloFeed()
+        work = silo_work(model_fn, algorithm, feed, plan)
+    else:
+        feed = _feed or DatasetFeed()
+        weighted = isinstance(algorithm.aggregator, tff.aggregators.WeightedAggregationFactory)
+        work = ClientWork(model_fn, algorithm, feed, steps_per_round, weighted)
     distributor = downloads.build_distributor(work.weights_type, download_bits)
     aggregator = _Aggregator.of(algorithm, plan, work.weights_type.trainable, feed.has_keys)
     with user_code.blaming("The server optimizer failed"):
@@ -85,7 +92,8 @@ def build_learning_process(
         clip_norm = state.aggregator.clip_norm if clips else None
         trained = work.next(state.client_work, sent.result, client_data, clip_norm)
         mean = aggregator.next(state.aggregator, trained.result, client_data)
-        stepped = finalizer.next(state.finalizer, state.global_model_weights, mean.result)
+        trained, update = work.after_sum(trained, state.global_model_weights, mean.result)
+        stepped = finalizer.next(state.finalizer, state.global_model_weights, update)
 
         slots = OrderedDict(
             distributor=sent, client_work=trained, aggregator=mean, finalizer=stepped

@@ -24,29 +24,24 @@ class LocalTraining:
         self._model, self._algorithm, self._feed = model, algorithm, feed
         self._weight_by_examples = weight_by_examples
         self._trainable = tf.nest.flatten(model.trainable_variables)
-        # By position. A traced model leaves out those of its frozen feature extractor.
-        self._frozen: Any = getattr(model, "frozen_in_use", None)
-        if self._frozen is None:
-            self._frozen = dict(enumerate(tf.nest.flatten(model.non_trainable_variables)))
-        self._variables = [*self._trainable, *self._frozen.values()]
+        self._variables = variables_in_use(model)
         if not self._trainable:
             raise ValueError("The model has no trainable weights.")
         self._stepper = build_stepper(algorithm.client_optimizer, self._trainable)
 
     def run(self, clock_offset: Any, clip_norm: Any, weights: Any, client_input: Any) -> Any:
         """Returns the client's `ClientResult`, and its terms of the round's sums of metrics."""
-        frozen = tf.nest.flatten(weights.non_trainable)
-        used = weights._replace(non_trainable=[frozen[position] for position in self._frozen])
+        used = weights_in_use(self._model, weights)
         return tf.function(self._run, autograph=False)(clock_offset, clip_norm, used, client_input)
 
     def _run(self, clock_offset: Any, clip_norm: Any, weights: Any, client_input: Any) -> Any:
         algorithm, sent = self._algorithm, tf.nest.flatten(weights.trainable)
-        _assign(self._variables, tf.nest.flatten(weights))
+        assign(self._variables, tf.nest.flatten(weights))
 
         def view(gradient: Callable[[], Tensors], examples_seen: Any) -> Client:
-            gradient_at = functools.partial(self._gradient_at, gradient)
+            elsewhere = functools.partial(gradient_at, self._model, gradient)
             seed = parts.seeds(lambda: self._feed.key(client_input), examples_seen)
-            return Client(_read(self._trainable), sent, clip_norm, gradient_at, seed)
+            return Client(read(self._trainable), sent, clip_norm, elsewhere, seed)
 
         def step(state: tuple[tf.Tensor, Any], batch: Any) -> tuple[tf.Tensor, Any]:
             examples, optimizer_state = state
@@ -99,22 +94,42 @@ class LocalTraining:
         totals, count = self._feed.fold(client_input, (zeros, 0.0), add)
         return [total / tf.cast(tf.maximum(count, 1), total.dtype) for total in totals]
 
-    def _gradient_at(self, gradient: Callable[[], Tensors], weights: Sequence[Any]) -> Tensors:
-        """Returns `gradient()` at other weights, and leaves the model and its metrics as found."""
-        variables = [*self._variables, *self._model.local_variables]
-        before = _read(variables)
-        _assign(self._trainable, weights)
-        found = parts.dense(gradient(), self._trainable)
-        with tf.control_dependencies(found):
-            _assign(variables, before)
-        return list(map(tf.stop_gradient, found))
+
+def _frozen_in_use(model: Any) -> dict[int, tf.Variable]:
+    """By position. A traced model leaves out those of its frozen feature extractor."""
+    if hasattr(model, "frozen_in_use"):
+        return model.frozen_in_use
+    return dict(enumerate(tf.nest.flatten(model.non_trainable_variables)))
 
 
-def _read(variables: Sequence[tf.Variable]) -> Tensors:
+def variables_in_use(model: Any) -> list[tf.Variable]:
+    """Returns the variables that training reads, the trainable ones first."""
+    return [*tf.nest.flatten(model.trainable_variables), *_frozen_in_use(model).values()]
+
+
+def weights_in_use(model: Any, weights: Any) -> Any:
+    """Returns the broadcast weights with only those that `variables_in_use` take."""
+    frozen = tf.nest.flatten(weights.non_trainable)
+    return weights._replace(non_trainable=[frozen[place] for place in _frozen_in_use(model)])
+
+
+def gradient_at(model: Any, gradient: Callable[[], Tensors], weights: Sequence[Any]) -> Tensors:
+    """Returns `gradient()` at other weights, and leaves the model and its metrics as found."""
+    trainable = tf.nest.flatten(model.trainable_variables)
+    variables = [*variables_in_use(model), *model.local_variables]
+    before = read(variables)
+    assign(trainable, weights)
+    found = parts.dense(gradient(), trainable)
+    with tf.control_dependencies(found):
+        assign(variables, before)
+    return list(map(tf.stop_gradient, found))
+
+
+def read(variables: Sequence[tf.Variable]) -> Tensors:
     return [tf.convert_to_tensor(variable) for variable in variables]
 
 
-def _assign(variables: Sequence[tf.Variable], values: Sequence[Any]) -> None:
+def assign(variables: Sequence[tf.Variable], values: Sequence[Any]) -> None:
     for variable, value in zip(variables, values, strict=True):
         variable.assign(value)
 

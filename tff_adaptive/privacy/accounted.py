@@ -16,7 +16,9 @@ from tff_adaptive.privacy.mechanisms.base import Mechanism
 from tff_adaptive.privacy.neighbours import Neighbours
 from tff_adaptive.privacy.samplers.base import Sampler
 from tff_adaptive.privacy.settings import PlanSettings
+from tff_adaptive.privacy.silos import Silo
 from tff_adaptive.privacy.trust.base import NoNoise, Trust
+from tff_adaptive.privacy.trust.silos import InSilos
 
 _MOST_ROUNDS = 1_000_000
 
@@ -41,7 +43,8 @@ class AccountedPlan(PlanSettings):
 
     @property
     def trust(self) -> Trust:
-        kind = catalog.TRUSTS[self.noise_at].load() if self.is_private else NoNoise
+        trusts = catalog.SILO_TRUSTS if self.silo_units else catalog.TRUSTS
+        kind = trusts[self.noise_at].load() if self.is_private else NoNoise
         return kind(self.sampler, self.turnout)
 
     @property
@@ -50,6 +53,11 @@ class AccountedPlan(PlanSettings):
         return self.trust.mechanism_type()(self.strategy or ())
 
     # Who takes part.
+
+    @functools.cached_property
+    def silos(self) -> tuple[Silo, ...]:
+        """Each silo's sampling rate and noise. There are none if the unit is a whole client."""
+        return tuple(self.trust.silos(self.noise_multiplier))
 
     @functools.cached_property
     def turnout(self) -> Turnout:
@@ -84,6 +92,8 @@ class AccountedPlan(PlanSettings):
         """What the noised sum is divided by. None, without privacy, is the count that reported."""
         if not self.is_private:
             return None
+        if self.trust.silos_share_noise:
+            return sum(silo.weight * silo.expected_batch for silo in self.silos)
         expected = self.clients_per_round * self.report_chance
         return max(1.0, float(min(expected, self.quorum or expected)))
 
@@ -165,7 +175,21 @@ class AccountedPlan(PlanSettings):
     def epsilon_against_server(self, rounds: int, *, keyed: bool = False) -> float | None:
         """Returns epsilon for a server that sees each cohort, or None if the server is trusted."""
         charge = self.trust.charge_against_server(rounds, keyed)
+        if charge is not None and self.silo_units:  # Other plans have no private preprocessing.
+            charge += self.charge(0)
         return None if charge is None else self.epsilon_of(charge)
+
+    def epsilon_of_silo(self, index: int, rounds: int) -> float | None:
+        """Returns epsilon for one silo's units. If they may be in others too, it is the run's."""
+        if not self.is_private or self.max_silos_per_unit > 1:
+            return self.epsilon_after(rounds)
+        return self.epsilon_of(self.charge_in_silo(self.silos[index], rounds))
+
+    def charge_in_silo(self, silo: Silo, rounds: int) -> Charge:
+        """What the run costs a unit that is in as many silos like this one as it may be."""
+        trust, held = self.trust, min(self.max_silos_per_unit, self.population)
+        assert isinstance(trust, InSilos)
+        return self.charge(0) + trust.charge_among([silo] * held, self.noise, rounds)
 
     def epsilon_of(self, charge: Charge) -> float:
         """Returns the epsilon of any charge, by this plan's accountant and at its delta."""

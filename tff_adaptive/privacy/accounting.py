@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
@@ -23,6 +24,7 @@ _SMALLEST_EXACT_NOISE = 1e-3
 # A divergence below this is rounding error, and one rounded to 0 would give epsilon 0 at any delta.
 _SMALLEST_RDP = 1e-15
 _MOST_GRID_POINTS = 50_000
+_MOST_CASES = 256
 _ORDERS = np.array(rdp_privacy_accountant.DEFAULT_RDP_ORDERS, float)
 # The library's bound for fixed-size cohorts costs the square of the order, up to order 256.
 _FIXED_SIZE_ORDERS = [1.1, 1.25, 1.5, 1.75, *range(2, 25), 28, 32, 40, 48, 63, 128, 512, 1024]
@@ -36,6 +38,15 @@ class SkellamDpEvent(dp_accounting.DpEvent):
     """The Skellam mechanism, for which `dp_accounting` has no event."""
 
     noise_multiplier: float
+
+
+@dataclasses.dataclass(frozen=True)
+class DearestDpEvent(dp_accounting.DpEvent):
+    """Each of `steps` is repeated `count` times, and a unit is in any `held` of them."""
+
+    steps: tuple[Event, ...]
+    count: int
+    held: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,6 +104,8 @@ class Accountant:
 
     def method(self, charge: Charge) -> str:
         """Returns "pld" or "rdp"."""
+        if len(cases := _cases(charge)) > 1:
+            return max(map(self.method, cases))
         steps = _steps(charge)
         has_pld = self.delta >= _SMALLEST_PLD_DELTA and all(
             isinstance(step.noise, dp_accounting.GaussianDpEvent)
@@ -103,6 +116,8 @@ class Accountant:
 
     def epsilon(self, charge: Charge) -> float:
         """Returns epsilon, rounded up. It may be infinite."""
+        if len(cases := _cases(charge)) > 1:
+            return max(map(self.epsilon, cases))
         events = (dp_accounting.SelfComposedDpEvent(step.event, n) for step, n in _steps(charge))
         return _remembered_epsilon(self, dataclasses.replace(charge, events=tuple(events)))
 
@@ -214,9 +229,14 @@ def _steps(charge: Charge) -> _Steps:
             return unfolded(event.event, count * event.count)
         if isinstance(event, dp_accounting.ComposedDpEvent):
             return [step for part in event.events for step in unfolded(part, count)]
-        if isinstance(event, dp_accounting.NoOpDpEvent) or not count:
+        if isinstance(event, dp_accounting.NoOpDpEvent) or not count * getattr(event, "count", 1):
             return []
         step = _Step(event, event, 1.0)
+        if isinstance(event, DearestDpEvent):
+            if (known := _known_dearest(event)) is None:
+                once = dataclasses.replace(event, count=1)
+                return [(_Step(once, once, 1.0), count * event.count)]
+            return [step for part in known for step in unfolded(part, count * event.count)]
         if isinstance(event, dp_accounting.PoissonSampledDpEvent):
             step = _Step(event, event.event, event.sampling_probability)
         elif isinstance(event, dp_accounting.SampledWithoutReplacementDpEvent):
@@ -226,6 +246,28 @@ def _steps(charge: Charge) -> _Steps:
         return [(step, count)]
 
     return [step for event in charge.events for step in unfolded(event, 1)]
+
+
+def _known_dearest(event: DearestDpEvent) -> list[Event] | None:
+    """Returns the steps that cost the most at every delta, where that can be told."""
+    if len(set(event.steps)) == 1 or event.held == len(event.steps):
+        return list(event.steps[: event.held])
+    if all(isinstance(step, dp_accounting.GaussianDpEvent) for step in event.steps):
+        return sorted(event.steps, key=lambda step: step.noise_multiplier)[: event.held]
+    return None
+
+
+def _cases(charge: Charge) -> list[Charge]:
+    """Returns a charge for each place where a unit can be, unless RDP must bound them all."""
+    choices = [
+        [dp_accounting.SelfComposedDpEvent(each, count) for each in dict.fromkeys(step.event.steps)]
+        if isinstance(step.event, DearestDpEvent) and step.event.held == 1
+        else [dp_accounting.SelfComposedDpEvent(step.event, count)]
+        for step, count in _steps(charge)
+    ]
+    if math.prod(map(len, choices)) > max([_MOST_CASES, *map(len, choices)]):
+        return [charge]
+    return [dataclasses.replace(charge, events=case) for case in itertools.product(*choices)]
 
 
 def _gaussian_epsilon(noise: float, delta: float) -> float:
@@ -275,9 +317,14 @@ def _pld(step: _Step, interval: float) -> _Pld:
     )
 
 
-@functools.lru_cache(maxsize=16)
+@functools.lru_cache(maxsize=256)
 def _rdp(step: _Step) -> dict[float, float]:
     """Returns one step's Renyi divergence by order."""
+    if isinstance(step.event, DearestDpEvent):
+        steps = _steps(Charge(step.event.steps))
+        curves, held = [_rdp(each) for each, _ in steps], step.event.held
+        common = set.intersection(*map(set, curves))
+        return {a: sum(sorted(curve[a] for curve in curves)[-held:]) for a in common}
     noise = step.noise.noise_multiplier
     if isinstance(step.noise, SkellamDpEvent):
         rdp = renyi.skellam(noise)

@@ -7,6 +7,7 @@ from typing import Any
 from tff_adaptive.errors import UserError
 from tff_adaptive.privacy import abandonment, accounting
 from tff_adaptive.privacy.accounted import AccountedPlan
+from tff_adaptive.privacy.silos import Silo
 
 
 def with_limits(plan: AccountedPlan) -> AccountedPlan:
@@ -19,7 +20,7 @@ def with_limits(plan: AccountedPlan) -> AccountedPlan:
     limits = {n: None for n in ("min_separation", "max_participations") if n not in defaults}
     if plan.max_dropout_fraction is None:
         fraction = plan.turnout.least_dropout_fraction(plan.max_colluding_fraction)
-        limits["max_dropout_fraction"] = fraction
+        limits["max_dropout_fraction"] = 0.0 if plan.silo_units else fraction
     limits.update(used, defaults_used=tuple(used.items()))
     plan = dataclasses.replace(plan, **limits)
     plan.sampler.check(plan.rounds)
@@ -33,6 +34,8 @@ def with_limits(plan: AccountedPlan) -> AccountedPlan:
 def with_noise(plan: AccountedPlan) -> AccountedPlan:
     """Puts a noise multiplier in the place of the budget, or checks the one that was given."""
     if (budget := plan.budget) is not None:
+        if plan.silo_units and plan.trust.noise_is_local:
+            return _with_own_noise_for_each_silo(plan, budget)
         return dataclasses.replace(plan, epsilon=None, noise_multiplier=noise_for(plan, budget))
     if plan.is_private:
         plan.charge(plan.rounds)  # Refuses a strategy whose sensitivity is not known.
@@ -43,8 +46,34 @@ def with_noise(plan: AccountedPlan) -> AccountedPlan:
     return plan
 
 
-def noise_for(plan: AccountedPlan, budget: float, guess: float = 1.0) -> float:
-    """Returns the least noise multiplier that keeps the plan's rounds within `budget`."""
+def _with_own_noise_for_each_silo(plan: AccountedPlan, budget: float) -> AccountedPlan:
+    """A silo that samples at a lower rate reaches the same epsilon with less noise."""
+    by_rate: dict[float, float] = {}
+    silos, noise = plan.trust.silos(1.0), 1.0
+    for silo in sorted(silos, key=lambda silo: silo.sampling_rate):
+        if silo.sampling_rate not in by_rate:
+            noise = by_rate[silo.sampling_rate] = noise_for(plan, budget, noise, silo)
+    least = min(by_rate.values())
+    ratios = tuple(by_rate[silo.sampling_rate] / least for silo in silos)
+    found = dataclasses.replace(
+        plan, epsilon=None, noise_multiplier=least, silo_noise_ratios=ratios
+    )
+    if found.epsilon_of(found.charge(found.rounds)) <= budget:
+        return found
+    # A person in silos of different sizes is accounted for less tightly.
+    return dataclasses.replace(found, noise_multiplier=noise_for(found, budget, least))
+
+
+def noise_for(
+    plan: AccountedPlan, budget: float, guess: float = 1.0, silo: Silo | None = None
+) -> float:
+    """Returns the least noise multiplier that keeps the rounds, or one silo's, within `budget`."""
+
+    def charge(noise: float) -> accounting.Charge:
+        if silo is None:
+            return plan.charge(plan.rounds, noise)
+        return plan.charge_in_silo(dataclasses.replace(silo, noise_multiplier=noise), plan.rounds)
+
     failure = plan.trust.failure_probability * plan.rounds
     if accounting.failure_delta(budget, failure) > 0.9 * plan.delta:
         raise _abandons_too_often(plan)
@@ -53,9 +82,7 @@ def noise_for(plan: AccountedPlan, budget: float, guess: float = 1.0) -> float:
             f"Preprocessing alone spends epsilon {spent:g} of --epsilon={budget:g}. Give it "
             "more noise, or raise --epsilon."
         )
-    noise = accounting.calibrate(
-        lambda noise: plan.epsilon_of(plan.charge(plan.rounds, noise)), budget, guess
-    )
+    noise = accounting.calibrate(lambda noise: plan.epsilon_of(charge(noise)), budget, guess)
     if noise is None:
         raise UserError(
             f"No noise reaches --epsilon={budget:g} at --delta={plan.delta:g} with these "

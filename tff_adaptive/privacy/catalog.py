@@ -54,6 +54,12 @@ TRUSTS = {
     "distributed": TrustEntry("trust.distributed:Distributed", needs_secure_aggregation=True),
     "client": TrustEntry("trust.local:Local"),
 }
+# The same choices of who adds the noise, where clients are silos.
+SILO_TRUSTS = {
+    "server": Entry("trust.silos:NoiseAtServer"),
+    "distributed": Entry("trust.silos:NoiseInShares"),
+    "client": Entry("trust.silos:OwnNoise"),
+}
 
 
 def samplers_for(mechanism: str) -> list[str]:

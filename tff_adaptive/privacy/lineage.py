@@ -30,6 +30,8 @@ def composed_epsilon(
     runs.append((plan, rounds))
     if not all(run.is_private for run, _ in runs):
         return None, True
+    if len({run.privacy_unit for run, _ in runs}) > 1:
+        return None, False
     alike = len({run.trust.neighbours for run, _ in runs}) == 1
     charges = (run.charge(n) if alike else run.charge_for_replaced_data(n) for run, n in runs)
     return plan.epsilon_of(sum(charges, Charge())), alike

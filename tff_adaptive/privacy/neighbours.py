@@ -13,6 +13,10 @@ class Neighbours(enum.Enum):
         "replacing one client with a placeholder that never reports, which is accounted as adding "
         "or removing one client"
     )
+    ABSENT_UNIT = (
+        "replacing one unit with a placeholder that has no rows, which is accounted as adding or "
+        "removing one unit"
+    )
     ZEROED = (
         "setting all that one client sends to zero, while the rounds in which it takes part stay "
         "the same"
@@ -23,4 +27,4 @@ class Neighbours(enum.Enum):
     @property
     def distance(self) -> int:
         """How far apart sums over all clients can be, in bounds on one client's contribution."""
-        return 1 if self in (Neighbours.ABSENT, Neighbours.ZEROED) else 2
+        return 2 if self in (Neighbours.REPLACED_CLIENT, Neighbours.REPLACED_DATA) else 1

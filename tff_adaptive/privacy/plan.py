@@ -18,7 +18,7 @@ from tff_adaptive.settings import declarations
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PrivacyPlan(AccountedPlan):
-    """Client-level differential privacy for a run. It takes the privacy flags as keywords too.
+    """Differential privacy for a run. It takes the privacy flags as keywords too.
 
     >>> plan = PrivacyPlan(population=3383, clients_per_round=120, rounds=100, epsilon=2.0)
     >>> round(plan.noise_multiplier, 1), plan.epsilon_after(100) <= 2.0
@@ -51,6 +51,18 @@ class PrivacyPlan(AccountedPlan):
         elif "noise_multiplier" in rest:
             del rest["noise_multiplier"]
         return cls(**{**given, **rest})
+
+    @classmethod
+    def for_silos(cls, silo_units: Sequence[int], **rest: Any) -> "PrivacyPlan":
+        """Protects each unit inside silos that hold so many. By default each adds its own noise.
+
+        >>> plan = PrivacyPlan.for_silos([400, 100], rounds=20, batch_size=50, epsilon=2.0)
+        >>> [(silo.sampling_rate, round(silo.noise_multiplier, 1)) for silo in plan.silos]
+        [(0.125, 1.5), (0.5, 4.7)]
+        """
+        sizes = dict.fromkeys(("population", "clients_per_round"), len(silo_units))
+        usual = {"privacy_unit": "example", "noise_at": "client", "clipping": "fixed"}
+        return cls(silo_units=tuple(silo_units), **(sizes | usual | {"clip_norm": 1.0} | rest))
 
     def describe(self, rounds_run: int) -> dict[str, Any]:
         """Returns what JSON can store of the rounds run, to pass as one of `earlier_plans`."""

@@ -12,11 +12,12 @@ from tff_adaptive.privacy.settings import PlanSettings, PrivacySettings
 
 
 def charge(plan: PlanSettings, neighbours: Neighbours) -> Charge:
-    """Every client is in the release, so sampling earns no credit."""
+    """Every unit is in the release, so sampling earns no credit. Each silo makes its own."""
+    releases = min(plan.max_silos_per_unit, plan.population) if plan.silo_units else 1
     if plan.preprocessing_noise_multiplier is None:
-        return Charge(delta=plan.preprocessing_delta)
-    noise = plan.preprocessing_noise_multiplier / neighbours.distance
-    return Charge((dp_accounting.GaussianDpEvent(noise),), delta=plan.preprocessing_delta)
+        return Charge(delta=releases * plan.preprocessing_delta)
+    event = dp_accounting.GaussianDpEvent(plan.preprocessing_noise_multiplier / neighbours.distance)
+    return Charge((event,) * releases, delta=releases * plan.preprocessing_delta)
 
 
 def noise_multiplier_for_share(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import numbers
 from typing import TYPE_CHECKING, Any
 
 from tff_adaptive.errors import UserError
@@ -257,6 +258,28 @@ class PrivacySettings(Settings):
                 f"{self.max_colluding_fraction} leave no honest survivor. Keep their sum below 1."
             )
 
+    def check_for_silos(self, steps_per_round: int) -> None:
+        """Refuses what has no privacy argument, or no meaning, where clients are silos."""
+        shared = self.is_private and self.noise_at != "client"
+        with_shared = f"under --noise_at={self.noise_at}"
+        refused = {
+            f"--sampling={self.sampling}: a silo samples its units by Poisson sampling": (
+                self.sampling != "poisson"
+            ),
+            "--clipping=adaptive: a unit's gradient is clipped at a fixed --clip_norm": (
+                self.clipping == "adaptive"
+            ),
+            "--deployment_population: it projects the noise on whole clients": (
+                self.deployment_population is not None
+            ),
+            f"--steps_per_round={steps_per_round} {with_shared}: a silo then has no noise of its "
+            "own to step with, so a round is one step": shared and steps_per_round != 1,
+            f"--compression_bits {with_shared}: coarse rounding before the noise would let one "
+            "unit move the sum too far": shared and self.compression_bits,
+        }
+        for words in (words for words, applies in refused.items() if applies):
+            raise UserError(f"Silos do not take {words}. Leave it out.")
+
     @property
     def is_private(self) -> bool:
         return self.noise_multiplier != 0
@@ -348,6 +371,12 @@ class PlanSettings(PrivacySettings, PlanSizes):
         It is the noise's standard deviation over the norm bound on one client's contribution.
       preprocessing_delta: The part of `delta` that preprocessing spends: a bound on the probability
         that it releases anything else, such as a category that only one client has.
+      silo_units: Makes the clients silos, each with this public number of units of privacy.
+      privacy_unit: For the report: `example`, or the column that names a silo's people.
+      batch_size: The units expected in a silo's step. 0 is all of them.
+      steps_per_round: A silo's steps in a round.
+      silo_noise_ratios: With silos' own noise, each one's multiplier over `noise_multiplier`. They
+        are calibrated with it. A resumed run gives those that it began with.
       defaults_used: The sampler's limits that the plan chose itself, with their values.
     """
 
@@ -357,11 +386,19 @@ class PlanSettings(PrivacySettings, PlanSizes):
     strategy: tuple[float, ...] | None = None
     preprocessing_noise_multiplier: float | None = None
     preprocessing_delta: float = 0.0
+    silo_units: tuple[int, ...] | None = None
+    privacy_unit: str = "client"
+    max_silos_per_unit: int = 1
+    batch_size: int = 0
+    steps_per_round: int = 1
+    silo_noise_ratios: tuple[float, ...] | None = None
     defaults_used: tuple[tuple[str, int], ...] = dataclasses.field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "delta", self.delta_for(self.population))
+        if self.silo_units is not None or self.privacy_unit != "client":
+            self._check_silos()
+        object.__setattr__(self, "delta", self.delta_for(self.units))
         if self.strategy is not None:
             object.__setattr__(self, "strategy", tuple(map(float, self.strategy)))
         noise, delta = self.preprocessing_noise_multiplier, self.preprocessing_delta
@@ -369,11 +406,37 @@ class PlanSettings(PrivacySettings, PlanSizes):
             raise UserError(f"preprocessing_noise_multiplier={noise} must be finite and above 0.")
         if not 0 <= delta < self.delta:
             raise UserError(f"preprocessing_delta={delta} must be at least 0 and below delta.")
-        if (noise or delta) and not self.trusts_server:
+        if (noise or delta) and not (self.trusts_server or self.silo_units):
             raise UserError(
                 f"Private preprocessing trusts the server, and --noise_at={self.noise_at} does "
                 "not. Give public constants for the preprocessing, or use --noise_at=server."
             )
+
+    def _check_silos(self) -> None:
+        units, ratios = tuple(self.silo_units or ()), self.silo_noise_ratios
+        limits = [(self.batch_size, 0), (self.steps_per_round, 1), *((n, 1) for n in units)]
+        if len(units) != self.population or self.privacy_unit == "client":
+            raise UserError(
+                "A plan for silos needs a privacy_unit, and silo_units for each client."
+            )
+        if not all(isinstance(n, numbers.Integral) and int(n) >= least for n, least in limits):
+            raise UserError(
+                "silo_units and steps_per_round are whole numbers from 1, and batch_size from 0."
+            )
+        object.__setattr__(self, "silo_units", tuple(map(int, units)))
+        object.__setattr__(self, "silo_noise_ratios", ratios and tuple(ratios))
+        self.check_for_silos(self.steps_per_round)
+        if self.clients_per_round != self.population or self.quorum or not self.everyone_reports:
+            raise UserError(
+                f"All {self.population} silos take part in every round. Leave out "
+                "--clients_per_round, --quorum and the flags that simulate devices. --batch_size "
+                "sets how many of a silo's units are sampled."
+            )
+
+    @property
+    def units(self) -> int:
+        """How many units of privacy there are. A person in two silos counts twice."""
+        return sum(self.silo_units) if self.silo_units else self.population
 
     def chose(self, name: str) -> bool:
         """Whether this setting has the value that the plan chose for it."""

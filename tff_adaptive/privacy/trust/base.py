@@ -9,6 +9,7 @@ from tff_adaptive.privacy.mechanisms.base import Mechanism
 from tff_adaptive.privacy.mechanisms.gaussian import Gaussian
 from tff_adaptive.privacy.neighbours import Neighbours
 from tff_adaptive.privacy.samplers.base import Sampler
+from tff_adaptive.privacy.silos import Silo, with_own_noise, with_shared_noise
 
 
 class Trust(abc.ABC):
@@ -21,6 +22,7 @@ class Trust(abc.ABC):
       unit: Completes "The unit of privacy is ...".
       server_adds_noise, noise_in_shares, noise_is_local: Whether the server noises the sum, each
         client adds a share of that noise, or each client adds all of it to its own message.
+      silos_share_noise: Whether a round is one sum over the units of all silos, with one noise.
       who_adds_noise: Completes "The noise is ...".
       method: The same in a sentence or two, for the report.
     """
@@ -29,6 +31,7 @@ class Trust(abc.ABC):
     server_adds_noise: ClassVar[bool] = False
     noise_in_shares: ClassVar[bool] = False
     noise_is_local: ClassVar[bool] = False
+    silos_share_noise: ClassVar[bool] = False
     who_adds_noise: ClassVar[str]
     method: ClassVar[str]
 
@@ -39,6 +42,15 @@ class Trust(abc.ABC):
 
     def mechanism_type(self) -> type[Mechanism]:
         return Gaussian
+
+    def silos(self, noise_multiplier: float) -> list[Silo]:
+        """Returns each silo's rate and noise, if the clients are silos."""
+        units, batch_size = self.plan.silo_units or (), self.plan.batch_size
+        if self.silos_share_noise:
+            return with_shared_noise(units, batch_size, noise_multiplier)
+        ratios = self.plan.silo_noise_ratios or [1.0] * len(units)
+        noises = [float(f"{noise_multiplier * ratio:.12g}") for ratio in ratios]
+        return with_own_noise(units, batch_size, noises)
 
     def draws(self, reports: float) -> float:
         """How many draws of the full noise a sum of so many reports holds."""
