@@ -181,13 +181,13 @@ class AccountedPlan(PlanSettings):
 
     def epsilon_of_silo(self, index: int, rounds: int) -> float | None:
         """Returns epsilon for one silo's units. If they may be in others too, it is the run's."""
-        if not self.is_private or self.max_silos_per_unit > 1:
+        if not self.is_private or self.silos_per_unit > 1:
             return self.epsilon_after(rounds)
         return self.epsilon_of(self.charge_in_silo(self.silos[index], rounds))
 
     def charge_in_silo(self, silo: Silo, rounds: int) -> Charge:
         """What the run costs a unit that is in as many silos like this one as it may be."""
-        trust, held = self.trust, min(self.max_silos_per_unit, self.population)
+        trust, held = self.trust, self.silos_per_unit
         assert isinstance(trust, InSilos)
         return self.charge(0) + trust.charge_among([silo] * held, self.noise, rounds)
 

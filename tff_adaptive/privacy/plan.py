@@ -58,9 +58,9 @@ class PrivacyPlan(AccountedPlan):
 
         >>> plan = PrivacyPlan.for_silos([400, 100], rounds=20, batch_size=50, epsilon=2.0)
         >>> [(silo.sampling_rate, round(silo.noise_multiplier, 1)) for silo in plan.silos]
-        [(0.125, 1.5), (0.5, 4.7)]
+        [(0.125, 1.6), (0.5, 4.7)]
         """
-        sizes = dict.fromkeys(("population", "clients_per_round"), len(silo_units))
+        sizes: Any = dict.fromkeys(("population", "clients_per_round"), len(silo_units))
         usual = {"privacy_unit": "example", "noise_at": "client", "clipping": "fixed"}
         return cls(silo_units=tuple(silo_units), **(sizes | usual | {"clip_norm": 1.0} | rest))
 

@@ -13,7 +13,7 @@ from tff_adaptive.privacy.settings import PlanSettings, PrivacySettings
 
 def charge(plan: PlanSettings, neighbours: Neighbours) -> Charge:
     """Every unit is in the release, so sampling earns no credit. Each silo makes its own."""
-    releases = min(plan.max_silos_per_unit, plan.population) if plan.silo_units else 1
+    releases = plan.silos_per_unit
     if plan.preprocessing_noise_multiplier is None:
         return Charge(delta=releases * plan.preprocessing_delta)
     event = dp_accounting.GaussianDpEvent(plan.preprocessing_noise_multiplier / neighbours.distance)
@@ -49,7 +49,7 @@ def share_taken(plan: PlanSettings, neighbours: Neighbours, spent: float | None)
     """Returns preprocessing's share of the epsilon `spent`, as `noise_multiplier_for_share` has."""
     if plan.preprocessing_noise_multiplier is None or not spent or math.isinf(spent):
         return None
-    noise = plan.preprocessing_noise_multiplier / neighbours.distance
+    noise = plan.preprocessing_noise_multiplier / neighbours.distance / plan.silos_per_unit**0.5
     return min(1.0, (_noise_for_whole_budget(spent, plan.delta) / noise) ** 2)
 
 

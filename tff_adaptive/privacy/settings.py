@@ -414,14 +414,20 @@ class PlanSettings(PrivacySettings, PlanSizes):
 
     def _check_silos(self) -> None:
         units, ratios = tuple(self.silo_units or ()), self.silo_noise_ratios
-        limits = [(self.batch_size, 0), (self.steps_per_round, 1), *((n, 1) for n in units)]
+        limits = [
+            (self.batch_size, 0),
+            (self.steps_per_round, 1),
+            (self.max_silos_per_unit, 1),
+            *((n, 1) for n in units),
+        ]
         if len(units) != self.population or self.privacy_unit == "client":
             raise UserError(
                 "A plan for silos needs a privacy_unit, and silo_units for each client."
             )
         if not all(isinstance(n, numbers.Integral) and int(n) >= least for n, least in limits):
             raise UserError(
-                "silo_units and steps_per_round are whole numbers from 1, and batch_size from 0."
+                "silo_units, steps_per_round and max_silos_per_unit must be whole numbers from 1, "
+                "and batch_size from 0."
             )
         object.__setattr__(self, "silo_units", tuple(map(int, units)))
         object.__setattr__(self, "silo_noise_ratios", ratios and tuple(ratios))
@@ -437,6 +443,11 @@ class PlanSettings(PrivacySettings, PlanSizes):
     def units(self) -> int:
         """How many units of privacy there are. A person in two silos counts twice."""
         return sum(self.silo_units) if self.silo_units else self.population
+
+    @property
+    def silos_per_unit(self) -> int:
+        """How many clients one unit is charged for."""
+        return min(self.max_silos_per_unit, self.population) if self.silo_units else 1
 
     def chose(self, name: str) -> bool:
         """Whether this setting has the value that the plan chose for it."""

@@ -7,7 +7,7 @@ import contextlib
 import inspect
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -16,16 +16,16 @@ from tff_adaptive import keras_internals
 from tff_adaptive.learning.silos.factors import Factors, Lookups, Products, Terms
 
 layers = tf.keras.layers
-Layer = tf.keras.layers.Layer
+Layer: TypeAlias = tf.keras.layers.Layer
 # Gives a tensor with rows on its first axis the shape (units, terms, *last).
 ByUnit = Callable[..., tf.Tensor]
 
 _CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
 _NORMALIZATIONS = (layers.BatchNormalization, layers.GroupNormalization, layers.LayerNormalization)
-_ROW_WISE_PACKAGES = ("activation", "convolutional", "merging", "pooling", "regularization")
-_ROW_WISE_PACKAGES += ("normalization", "reshaping")
-_ROW_WISE_TYPES = (layers.Activation, layers.Dense, layers.Embedding, layers.InputLayer)
-_ROW_WISE_TYPES += (layers.Normalization, layers.Rescaling, layers.Resizing)
+_ROW_WISE_PACKAGES = ["activation", "convolutional", "merging", "pooling", "regularization"]
+_ROW_WISE_PACKAGES += ["normalization", "reshaping"]
+_ROW_WISE_TYPES = [layers.Activation, layers.Dense, layers.Embedding, layers.InputLayer]
+_ROW_WISE_TYPES += [layers.Normalization, layers.Rescaling, layers.Resizing]
 _ROW_WISE_ACTIVATIONS = [
     *filter(inspect.isfunction, vars(tf.keras.activations).values()),
     *(tf.nn.elu, tf.nn.gelu, tf.nn.leaky_relu, tf.nn.relu, tf.nn.relu6, tf.nn.selu),

@@ -6,7 +6,7 @@ from typing import Any
 from tff_adaptive.privacy.accounting import format_epsilon
 from tff_adaptive.privacy.lineage import OLD_NOISE_ROUNDS
 from tff_adaptive.privacy.plan import PrivacyPlan
-from tff_adaptive.privacy.report import history, method, references
+from tff_adaptive.privacy.report import history, method, references, silos
 from tff_adaptive.privacy.report.console import clipping_line, delta_warning, projection_lines
 from tff_adaptive.privacy.report.text import escaped
 from tff_adaptive.wording import counted
@@ -45,6 +45,7 @@ def privacy_report(
     from_elsewhere: bool = False,
     masks_skipped: bool = False,
     old_noise_rounds: int = 0,
+    silo_names: Sequence[str] | None = None,
 ) -> str:
     """Returns privacy.md.
 
@@ -76,6 +77,8 @@ def privacy_report(
         "# Privacy",
         _guarantee(plan, rounds_run),
         *plan.trust.against_server(rounds_run),
+        *silos.other_adversaries(plan, rounds_run),
+        *([silos.table(plan, rounds_run, silo_names)] if plan.silos else []),
         *history.warm_start(plan, rounds_run, initial_model, earlier_plans, from_elsewhere),
         *history.old_noise(this_run, earlier_plans),
         *projection_lines(plan, max(rounds_run, 1)),
@@ -94,9 +97,10 @@ def privacy_report(
 
 def _guarantee(plan: PrivacyPlan, rounds: int) -> str:
     epsilon = format_epsilon(plan.epsilon_after(rounds))
+    unit = escaped(silos.unit(plan)) if plan.silos else plan.trust.unit
     return (
         f"After {counted(rounds, 'round')}, the training satisfies **differential privacy with "
-        f"epsilon {epsilon} and delta {plan.delta:g}**. The unit of privacy is {plan.trust.unit}. "
+        f"epsilon {epsilon} and delta {plan.delta:g}**. The unit of privacy is {unit}. "
         "Neighbouring populations have the same size, and differ by "
         f"{plan.trust.neighbours.value}. {plan.trust.adversary()}"
     )
@@ -108,6 +112,7 @@ def _conditions(plan: PrivacyPlan, seeded: bool, simulated_clients: bool) -> lis
         "columns, and images' polarity and scale are treated as public. So is a file's layout: its "
         "encoding, separator, header and decimal mark, whether it has its own splits, and whether "
         "those share clients. Those that no flag gave were read from the data without noise.",
+        *(silos.conditions(plan) if plan.silos else []),
         *delta_warning(plan),
     ]
     if not plan.everyone_reports or plan.quorum is not None:
@@ -120,7 +125,7 @@ def _conditions(plan: PrivacyPlan, seeded: bool, simulated_clients: bool) -> lis
             "The run was given a seed, from which the cohorts and the noise are derived. The "
             "guarantee holds only while that seed stays secret and cannot be guessed."
         )
-    if simulated_clients:
+    if simulated_clients and not plan.silos:
         conditions.append(
             "The clients are simulated, by splitting a data set. The guarantee is for each of "
             "those parts, and not for a person whose examples fall in several."

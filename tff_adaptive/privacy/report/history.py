@@ -30,6 +30,11 @@ def warm_start(
             "The earlier epsilon is not for these clients, so the final model has no guarantee."
         ]
     total, alike = plan.epsilon_with(earlier, rounds)
+    if total is None and not alike:
+        return [
+            f"**{start}, which had another unit of privacy.** The two epsilons do not add up, so "
+            "the final model has no guarantee."
+        ]
     if total is None:
         return [
             f"**{start}, which was trained without privacy.** If it was trained on these clients, "

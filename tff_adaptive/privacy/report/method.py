@@ -4,6 +4,7 @@ import importlib.metadata
 
 from tff_adaptive.privacy import preprocessing, strategies
 from tff_adaptive.privacy.plan import PrivacyPlan
+from tff_adaptive.privacy.report import silos
 from tff_adaptive.privacy.report.console import clipping_line, noise_name
 
 
@@ -27,12 +28,16 @@ def table(plan: PrivacyPlan, rounds: int) -> str:
         "rounds run": f"{rounds} of {plan.rounds} planned",
         "accountant": accountant,
     }
+    if plan.silos:  # A table of their own has the rest.
+        rows = {name: rows[name] for name in ("clipping", "rounds run", "accountant")}
     if (rho := plan.zcdp_after(rounds)) is not None:
         rows["zCDP"] = f"rho {rho}"
     return "\n".join(["| | |", "|---|---|", *(f"| {k} | {v} |" for k, v in rows.items())])
 
 
 def paragraphs(plan: PrivacyPlan, rounds: int) -> list[str]:
+    if plan.silos:
+        return silos.paragraphs(plan) + _preprocessing(plan, rounds)
     parts = [
         "Each update is clipped in Euclidean norm, and one whose norm is not finite becomes zero. "
         f"{plan.trust.method} The noised sum is divided by the public constant "
@@ -68,10 +73,13 @@ def secure_aggregation(plan: PrivacyPlan, masks_skipped: bool) -> list[str]:
     text = (
         "The sum uses secure aggregation, simulated in one process. The protocol withstands an "
         f"honest but curious server colluding with up to {100 * plan.max_colluding_fraction:g}% "
-        f"of a round's clients. A round is abandoned when fewer than {plan.minimum_survivors} "
-        f"clients report, or more than {100 * plan.max_dropout_fraction:g}% of those who started "
-        "are lost."
+        "of a round's clients."
     )
+    if not plan.silos:
+        text += (
+            f" A round is abandoned when fewer than {plan.minimum_survivors} clients report, or "
+            f"more than {100 * plan.max_dropout_fraction:g}% of those who started are lost."
+        )
     if masks_skipped:
         text += (
             " **The masks were skipped in this run.** The sum and the model are the same, but "
@@ -117,9 +125,10 @@ def _preprocessing(plan: PrivacyPlan, rounds: int) -> list[str]:
     noise, delta = plan.preprocessing_noise_multiplier, plan.preprocessing_delta
     sentences = []
     if noise is not None:
+        where = "by each silo over its own units" if plan.silos else "over all clients"
         sentences.append(
-            "Epsilon includes private preprocessing: one Gaussian release over all clients before "
-            f"round 1, with noise multiplier {noise:.4g}."
+            f"Epsilon includes private preprocessing: one Gaussian release {where} before round 1, "
+            f"with noise multiplier {noise:.4g}."
         )
     if (
         share := preprocessing.share_taken(plan, plan.trust.neighbours, plan.epsilon_after(rounds))
@@ -131,6 +140,6 @@ def _preprocessing(plan: PrivacyPlan, rounds: int) -> list[str]:
     if delta:
         sentences.append(
             f"Delta includes {delta:.2g} for the probability that preprocessing releases a value "
-            "that only one client has."
+            f"that only one {'unit' if plan.silos else 'client'} has."
         )
     return [" ".join(sentences)] if sentences else []

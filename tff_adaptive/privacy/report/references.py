@@ -5,6 +5,7 @@ from tff_adaptive.privacy.plan import PrivacyPlan
 REFERENCES = {
     "base": "McMahan, Ramage, Talwar and Zhang. Learning differentially private recurrent "
     "language models. ICLR 2018.",
+    "dp_sgd": "Abadi et al. Deep learning with differential privacy. CCS 2016.",
     "pld": "Doroshenko, Ghazi, Kamath, Kumar and Manurangsi. Connect the dots: tighter discrete "
     "approximations of privacy loss distributions. PETS 2022.",
     "rdp": "Mironov. Rényi differential privacy. CSF 2017.",
@@ -34,14 +35,15 @@ REFERENCES = {
 
 
 def cited(plan: PrivacyPlan) -> list[str]:
-    amplified = plan.trust.cohorts_are_secret
+    amplified = plan.trust.cohorts_are_secret or any(s.sampling_rate < 1 for s in plan.silos)
     poisson, fixed = (
         amplified and plan.sampler.is_poisson,
         amplified and not plan.sampler.is_poisson,
     )
     skellam, rdp = plan.trust.noise_in_shares, plan.accountant_used == "rdp"
     wanted = {
-        "base": True,
+        "base": not plan.silos,
+        "dp_sgd": bool(plan.silos),
         "pld": amplified and not rdp,
         "rdp": rdp,
         "sampled_rdp": poisson and rdp and not skellam,
