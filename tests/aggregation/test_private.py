@@ -206,5 +206,5 @@ def test_the_masks_withstand_the_bounds_in_the_plan(new_rig, monkeypatch):
 
 def test_the_released_name_for_a_keyed_process_still_works(rig_for):
     factory = build_private_aggregator(rig_for().plan)
-    types = factory.create_keyed(VECTOR).next.type_signature.parameter
+    types = factory.create(VECTOR, keyed=True).next.type_signature.parameter
     assert len(types) == 3 and types[2].member == private.TICKET_TYPE

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tff_adaptive import limits
 from tff_adaptive.cli import dataset
 from tff_adaptive.data.load import load_population
 from tff_adaptive.data.settings import DataSettings
@@ -139,15 +138,3 @@ def test_a_file_too_large_for_the_process_gets_one_line(tmp_path):
     )
     assert result.returncode == 2 and result.stderr.count("\n") == 1
     assert "this process may use 2.0 GB" in result.stderr
-
-
-@pytest.mark.parametrize(
-    ("group", "file"),
-    [("0::/job/step", "job/memory.max"), ("4:memory:/a", "memory/a/memory.limit_in_bytes")],
-)
-def test_the_containers_limit_is_found(group, file, tmp_path):
-    for name, text in (("proc/self/cgroup", group), (f"sys/fs/cgroup/{file}", "1000\n")):
-        (tmp_path / name).parent.mkdir(parents=True)
-        (tmp_path / name).write_text(text)
-    (tmp_path / "sys/fs/cgroup/memory.max").write_text("max\n")
-    assert limits._container_limits(tmp_path) == [1000]

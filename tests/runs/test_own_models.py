@@ -147,3 +147,24 @@ def test_a_resume_refuses_a_layer_with_another_argument(small, tmp_path):
     train(**flags | {"model": leaky(0.1)})
     with pytest.raises(ValueError, match=r"--model=.* has changed"):
         train(**flags | {"model": leaky(0.3)}, resume=True)
+
+
+def test_recurrent_dropout_trains_and_acc_is_the_accuracy(small, tmp_path):
+    def recurrent(shape, classes):
+        stack = [layers.Reshape((-1, 1)), layers.LSTM(4, recurrent_dropout=0.1)]
+        return tf.keras.Sequential([layers.Input(shape), *stack, layers.Dense(classes)])
+
+    flags = small | {"model": recurrent, "rounds": 1, "algorithm": "fedavg", "metrics": "acc"}
+    del flags["final_learning_rate"]
+    result = train(**flags, output_dir=tmp_path / "run")
+    assert result.model.get_weights()[-1].any() and 0 < result.summary["test_accuracy"] < 1
+
+
+@pytest.mark.parametrize("method", ["train_step", "compute_loss"])
+def test_a_model_that_trains_itself_is_refused(method, small, tmp_path):
+    def own(shape, classes):
+        x = layers.Input(shape)
+        return type("Own", (tf.keras.Model,), {method: lambda *_: {}})(x, layers.Dense(classes)(x))
+
+    with pytest.raises(UserError, match=f"its own {method}.*Algorithm"):
+        train(**small | {"model": own}, output_dir=tmp_path / "run")

@@ -4,6 +4,7 @@
 """
 
 import inspect
+import os
 import re
 from pathlib import Path
 
@@ -41,6 +42,17 @@ def test_a_node_starts_its_dashboard_and_agent_where_they_are_left_out():
     assert "services.start_raylet(" in inspect.getsource(node.Node.start_raylet)
     raylet = inspect.getsource(services.start_raylet)
     assert internals._AGENT_FLAG in raylet and " start_ray_process(" in raylet
+
+
+def test_a_driver_sends_a_token_where_ray_began_without(monkeypatch):
+    modes, raylet = internals._raylet.AuthenticationMode, internals._raylet
+    monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
+    internals.require_token()
+    assert raylet.get_authentication_mode() == modes.DISABLED
+    monkeypatch.delenv("RAY_AUTH_MODE")
+    internals.require_token()
+    assert raylet.get_authentication_mode() == modes.TOKEN
+    assert os.environ["RAY_AUTH_MODE"] == "token"
 
 
 def test_the_token_is_read_again(monkeypatch):

@@ -34,6 +34,7 @@ def cross_entropy(y, z):
         (THREE, losses.kl_divergence),
         (THREE, lambda y, logits: tf.nn.sparse_softmax_cross_entropy_with_logits(y, logits)),
         (TWO, "binary_crossentropy"),
+        (TWO, "bce"),
         (TWO, losses.BinaryCrossentropy(from_logits=True)),
     ],
 )
@@ -52,6 +53,7 @@ def by_hand(y, z):
         "precision": hits[1] / np.sum(said == 1),
         "recall": hits[1] / np.sum(y == 1),
         "f1": np.mean(f1),
+        "cross_entropy": cross_entropy(y, z),
         "auc": np.mean(odds[y == 1, None] > odds[y == 0]),
     }
 
@@ -63,6 +65,8 @@ def by_hand(y, z):
         (THREE, "sparse_categorical_accuracy", "accuracy"),
         (THREE, metrics.Accuracy(), "accuracy"),
         (THREE, metrics.F1Score(), "f1"),
+        (THREE, "ce", "cross_entropy"),
+        (TWO, "bce", "cross_entropy"),
         (TWO, "binary_accuracy", "accuracy"),
         (TWO, "Precision", "precision"),
         (TWO, metrics.Recall(), "recall"),

@@ -72,10 +72,6 @@ class PrivateMeanFactory(tff.aggregators.UnweightedAggregationFactory):
         """
         return _process(_Steps(encoding.for_messages(self.plan), value_type), value_type, keyed)
 
-    def create_keyed(self, value_type: tff.Type) -> tff.templates.AggregationProcess:
-        """The same as `create(value_type, keyed=True)`."""
-        return self.create(value_type, keyed=True)
-
 
 class _Steps:
     """The TensorFlow parts of a round, in the order in which they run."""

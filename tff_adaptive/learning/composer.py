@@ -100,8 +100,7 @@ def build_learning_process(
         )
         states = (output.state for output in slots.values())
         metrics = OrderedDict((name, output.measurements) for name, output in slots.items())
-        if aggregator.keyed:  # The released builders keep the type of their metrics.
-            metrics["mean_norm"] = tff.federated_map(tff.tensorflow.computation(_norm), mean.result)
+        metrics["mean_norm"] = tff.federated_map(tff.tensorflow.computation(_norm), mean.result)
         return templates.LearningProcessOutput(
             tff.federated_zip(templates.LearningAlgorithmState(stepped.result, *states)),
             tff.federated_zip(metrics),

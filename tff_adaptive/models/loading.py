@@ -13,7 +13,7 @@ from tff_adaptive import keras_internals, user_code
 from tff_adaptive.errors import UserError
 from tff_adaptive.models import architectures, text
 from tff_adaptive.models.additive import additive
-from tff_adaptive.models.settings import AUTO, BUILT_IN, FOR_TABLES, FOR_TEXT
+from tff_adaptive.models.settings import AUTO, BUILT_IN, FOR_IMAGES, FOR_TABLES, FOR_TEXT
 from tff_adaptive.tasks.task import Task
 from tff_adaptive.tasks.wiring import WiredModel, wire
 from tff_adaptive.tokens import Vocabulary
@@ -38,39 +38,28 @@ def find_builder(spec: str, task: Task, input_shape: tuple[int, ...]) -> Builder
         return functools.partial(getattr(text, spec), vocabulary=vocabulary, per_token=per_token)
     if spec == FOR_TABLES:
         return additive
+    if spec in FOR_IMAGES and (layer := _to_image(input_shape)):
+        image = tuple(layer.compute_output_shape((None, *input_shape))[1:])
+        return lambda shape, outputs: tf.keras.Sequential(
+            [tf.keras.Input(shape), layer, getattr(architectures, spec)(image, outputs)]
+        )
     if spec in BUILT_IN:
         return getattr(architectures, spec)
     return user_code.find_function("model", spec)
 
 
+def _to_image(shape: tuple[int, ...]) -> tf.keras.layers.Layer | None:
+    """Returns the layer that makes an image of a matrix, or of an array with channels first."""
+    if len(shape) == 2:
+        return tf.keras.layers.Reshape((*shape, 1))
+    has_channels_first = len(shape) == 3 and shape[0] in (1, 3) and shape[2] > 4
+    return tf.keras.layers.Permute((2, 3, 1)) if has_channels_first else None
+
+
 def build(
     builder: Builder, spec: str, task: Task, input_shape: tuple[int, ...], columns: Sequence[str]
 ) -> WiredModel:
-    """Returns a built model that fits the task and the data.
-
-    Version 1 gave arrays of floats a channel axis, moved it last, or flattened them. A model that
-    fits only one of those forms gets a first layer that makes it.
-    """
-    try:
-        return _build(builder, spec, task, input_shape, columns)
-    except UserError:
-        layers, adapters = tf.keras.layers, []
-        if len(input_shape) == 2:
-            adapters = [layers.Reshape((*input_shape, 1)), layers.Flatten()]
-        elif len(input_shape) == 3 and input_shape[0] in (1, 3) and input_shape[2] > 4:
-            adapters = [layers.Permute((2, 3, 1))]
-        for adapter in adapters:
-            shape = tuple(adapter.compute_output_shape((None, *input_shape))[1:])
-            with contextlib.suppress(UserError):
-                inner = _build(builder, spec, task, shape, columns).keras
-                model = tf.keras.Sequential([layers.Input(input_shape), adapter, inner])
-                return wire(model, task, input_shape)
-        raise
-
-
-def _build(
-    builder: Builder, spec: str, task: Task, input_shape: tuple[int, ...], columns: Sequence[str]
-) -> WiredModel:
+    """Returns a built model that fits the task and the data."""
     with user_code.blaming(f"--model={spec} could not be built"):
         if task.vocabulary and "vocabulary_size" in inspect.signature(builder).parameters:
             builder = functools.partial(builder, vocabulary_size=len(task.vocabulary))
@@ -86,6 +75,17 @@ def _build(
     if task.name == "next_token":
         text.check_causal(wired, f"--model={spec}")
     return wired
+
+
+def check_stock_training(model: tf.keras.Model) -> None:
+    """Refuses a model that changes how `fit` trains, since clients only run its forward pass."""
+    for name in ("train_step", "compute_loss"):
+        if getattr(getattr(model, name), "__func__", None) is not getattr(tf.keras.Model, name):
+            raise UserError(
+                f"The model has its own {name}, which clients would never call. Remove it, and "
+                "give its loss with --loss or add_loss, and the rest as a tff_adaptive.Algorithm "
+                "(docs/own_algorithm.md)."
+            )
 
 
 @contextlib.contextmanager

@@ -9,8 +9,8 @@ from tff_adaptive.user_code import names_a_function
 AUTO = "auto"
 FOR_TABLES = "additive"
 FOR_TEXT = ("ngram", "large_ngram", "lstm")
-_FOR_IMAGES = ("fixed_cnn", "small_cnn", "normalized_cnn", "cnn", "colour_cnn")
-BUILT_IN = (*_FOR_IMAGES, "cnn_1d", "mlp", FOR_TABLES, *FOR_TEXT)
+FOR_IMAGES = ("fixed_cnn", "small_cnn", "normalized_cnn", "cnn", "colour_cnn")
+BUILT_IN = (*FOR_IMAGES, "cnn_1d", "mlp", FOR_TABLES, *FOR_TEXT)
 
 
 @dataclasses.dataclass(frozen=True)

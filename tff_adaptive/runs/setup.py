@@ -118,8 +118,10 @@ def set_up(config: Config, population: Population, code: Code, record: Record | 
 
     model, task, shape = start.wired.keras, start.wired.task, population.input_shape
     _check_weight_types(model, config, own)
+    if record is None:
+        loading.check_stock_training(model)
     loss = objectives.loss_for(task, code.loss or config.model.loss, shape)
-    wanted = [m for m in (*config.model.metrics, *code.metrics) if m != "accuracy"]
+    wanted = [m for m in (*config.model.metrics, *code.metrics) if m not in objectives.ACCURACY]
     metrics = [objectives.metric_for(task, metric, shape) for metric in wanted]
     with user_code.blaming("The model or its loss fails in training"):
         trace = Trace(start.wired, loss)

@@ -4,6 +4,7 @@ Keras's differ: class numbers or one-hot labels, logits or probabilities, one co
 other function or metric gets the task's own labels, and logits.
 """
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable
@@ -22,6 +23,8 @@ _OF_CLASS_NUMBERS = ("accuracy", "iou", "meaniou")
 _OF_CLASSES = ("crossentropy", "accuracy", "hinge", "iou", "f1", "fbeta")
 _OF_RATIOS = ("percentage", "logarithmic", "poisson", "kl")
 _TINY = 1e-7
+# Keras's names for the accuracy, which a task with classes reports unasked.
+ACCURACY = ("accuracy", "acc")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +66,8 @@ def loss_for(task: Task, given: Any, input_shape: tuple[int, ...]) -> Loss:
 
 def metric_for(task: Task, given: Any, input_shape: tuple[int, ...]) -> Metric:
     """Returns a metric that has been tried on a made-up batch."""
+    if given in ("crossentropy", "ce"):  # Keras too picks the kind that fits the labels.
+        given = f"{'binary' if task.link == 'sigmoid' else 'sparse_categorical'}_crossentropy"
     found = _resolved("metrics", given, tf.keras.metrics)
     form = _form(task, found) if task.link else _form_of_values(task, found, is_loss=False)
     if not isinstance(found, tf.keras.metrics.Metric):
@@ -85,6 +90,9 @@ def _resolved(flag: str, given: Any, module: Any) -> Any:
         # A function and a class may differ only in spelling, and then compute the same.
         known = {_plain(name): getattr(module, name) for name in sorted(dir(module))}
         name, given = given, known.get(_plain(given))
+        if given is None:
+            with contextlib.suppress(ValueError):
+                given = tf.keras.losses.get(name)  # It also knows short names, such as bce.
         if not callable(given) or name in ("get", "serialize", "deserialize"):
             raise UserError(
                 f"--{flag}={name} is not in {module.__name__.replace('keras.api._v2.', '')}. Give "

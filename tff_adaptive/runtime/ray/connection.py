@@ -46,6 +46,7 @@ def connected(address: str | None, workers: int | None) -> Iterator[None]:
 def join(address: str) -> None:
     """Does `ray.init`, without its side effects on this process and the network."""
     handler = signal.getsignal(signal.SIGTERM)
+    internals.require_token()
     try:
         with internals.driver_settings():
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False)

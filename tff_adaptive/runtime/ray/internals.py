@@ -8,6 +8,7 @@ either, so nodes are started through Ray's private `Node`.
 
 import contextlib
 import importlib
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -39,6 +40,15 @@ def driver_settings() -> Iterator[None]:
         vars(ray_constants).update(before)
 
 
+def require_token() -> None:
+    """Has this process and its children use a token, unless `RAY_AUTH_MODE` says otherwise.
+
+    Before 2.61, Ray's default is to admit all, and a driver that is given an address sends none.
+    """
+    os.environ.setdefault("RAY_AUTH_MODE", "token")
+    _raylet.Config.initialize("")  # Ray read the variable when it was imported.
+
+
 def forget_token() -> None:
     """Makes Ray read its authentication token again."""
     _raylet.AuthenticationTokenLoader.instance().reset_cache()
@@ -53,6 +63,7 @@ class Node(node.Node):
     """A running node with no dashboard or agent. It needs a process of its own."""
 
     def __init__(self, head: bool, system_config: dict[str, Any], **parameters: Any) -> None:
+        require_token()
         ensure_token_if_auth_enabled(create_token_if_missing=False)
         ray_parameters = parameter.RayParams(
             # With counts given, Ray does not look for TPUs, which would query cloud metadata.

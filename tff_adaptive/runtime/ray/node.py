@@ -43,7 +43,6 @@ _CLUSTER_CONFIG: dict[str, Any] = {
 def main() -> None:
     options = _parse()
     os.environ.update(_ENVIRONMENT)
-    os.environ.setdefault("RAY_AUTH_MODE", "token")  # Before 2.61, Ray's default is to admit all.
     os.environ["PYTHONPATH"] = python_path()
     root = tempfile.gettempdir()
     root = root if len(os.fsencode(root)) <= _LONGEST_TEMPORARY_ROOT else "/tmp"
