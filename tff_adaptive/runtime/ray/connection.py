@@ -156,7 +156,8 @@ def _trial(address: str) -> None:
             sys.exit("no Ray node runs on this machine")
         join(address)
     except Exception as error:
-        sys.exit(" ".join(str(error).split()))
+        # Ray 2.60 names a refused token only in the cause.
+        sys.exit(" ".join(str(error.__cause__ or error).split()))
     ray.shutdown()
 
 
