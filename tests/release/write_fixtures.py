@@ -3,13 +3,12 @@
     git worktree add ../release COMMIT
     .venv/bin/python tests/release/write_fixtures.py ../release tests/release/version_N
 
-All data is made up or from the embedded sample. `PLACEHOLDER` stands for the folder's own path.
+Each folder was written by this script as it stood in the commit that added the folder. All data is
+made up or from the embedded sample. `PLACEHOLDER` stands for the folder's own path.
 """
 
-import inspect
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -20,33 +19,51 @@ from pathlib import Path
 import numpy as np
 
 PLACEHOLDER = "/FIXTURES"
-COMMANDS = ("train", "evaluate", "privacy", "compare", "dataset", "audit")
 MODEL = """import tensorflow as tf
+
+layers = tf.keras.layers
 
 
 def build(input_shape, num_classes):
-    layers = tf.keras.layers
-    hidden = [layers.Dense(8), layers.ReLU(negative_slope=0.1), layers.Dropout(0.25)]
+    hidden = [layers.Flatten(), layers.Dense(4, "tanh"), layers.Dropout(0.25)]
     return tf.keras.Sequential([layers.Input(input_shape), *hidden, layers.Dense(num_classes)])
+
+
+def for_text(input_shape, num_classes, vocabulary_size):
+    stack = [layers.Input(input_shape), layers.Embedding(vocabulary_size, 3)]
+    return tf.keras.Sequential([*stack, layers.Dense(num_classes)])
 """
-SMALL = {"data": "table.csv", "model": "model.py:build", "clients_per_round": 20, "batch_size": 5}
-# Each is cut off after round 3 of 6, but for the first.
+SMALL = {"model": "model.py:build", "clients_per_round": 20, "batch_size": 5}
+BANDED = {"mechanism": "banded", "sampling": "cyclic", "bands": 3}
+TABLE = {"data": "visits.csv", "clients_per_round": 40}
+TEXT = SMALL | {"data": "texts.csv", "model": "model.py:for_text", "task": "next_token"}
+GERMAN = {"data": "homes.tsv", "task": "regression", "label_column": "price"}
+# Each run's flags, and the new data on which it predicts.
 RUNS = {
-    "finished": SMALL | {"epsilon": 4.0},
-    "plain": SMALL | {"epsilon": 4.0},
-    "devices": SMALL | {"devices": "simulated", "deadline_seconds": 6.0, "compression_bits": 8},
-    "fixed_size": SMALL | {"sampling": "fixed", "server_optimizer": "adam", "epsilon": 6.0},
-    "no_noise": SMALL | {"noise_multiplier": 0.0, "server_schedule": "cosine"},
-    "weighted": SMALL | {"noise_multiplier": 0.0, "client_weighting": "examples"},
-    "default_model": {"clients_per_round": 10},
+    "dark_images": (SMALL | BANDED | {"data": "dark.npz"}, "new_dark.npy"),
+    "images_without_clients": (SMALL | {"data": "loose.npz"}, "new_light.npy"),
+    "table": (TABLE, "new_visits.csv"),
+    "table_without_clients": (SMALL | {"data": "rows.csv", "seed": None}, "new_rows.csv"),
+    "regression": (TABLE | GERMAN | {"decimal_mark": "comma"}, "new_homes.tsv"),
+    "text": (
+        TEXT | {"sequence_length": 12, "mechanism": "blt", "sampling": "min_separation"},
+        "new_texts.csv",
+    ),
+    "no_noise": (TABLE | {"noise_multiplier": 0.0}, "new_visits.csv"),
+    "warm_start": (TABLE | {"initial_model": "table"}, "new_visits.csv"),
+    "old_flags": (
+        SMALL
+        | {"data": "kept_dark.npz", "sampling": "fixed", "tight_accounting": False}
+        | {"frozen_weights": "every_round", "models_version": 1},
+        "new_dark.npy",
+    ),
 }
 SWEEP = [
-    "--data=table.csv",
-    "--model=model.py:build",
+    "--data=visits.csv",
     "--rounds=2",
-    "--clients_per_round=20",
+    "--clients_per_round=40",
     "--algorithm=fedavg",
-    "--client_learning_rate=0.05,0.2",
+    "--client_learning_rate=0.005,0.02",
     "--search_seeds=1",
     "--seeds=2",
     "--output_dir=sweep",
@@ -61,121 +78,101 @@ def replace_path(folder, old, new):
         elif path.suffix == ".keras":
             with zipfile.ZipFile(path) as archive:
                 members = {name: archive.read(name) for name in archive.namelist()}
-            origin = members["tff_adaptive.json"]
-            members["tff_adaptive.json"] = origin.replace(old.encode(), new.encode())
+            record = members["tff_adaptive.json"]
+            members["tff_adaptive.json"] = record.replace(old.encode(), new.encode())
             with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
                 for name, content in members.items():
                     archive.writestr(name, content)
 
 
-def parameters(function):
-    found = inspect.signature(function).parameters.values()
-    return [[p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in found]
-
-
-def public_names(package):
-    """Returns the parameters of each public function, class and method. An attribute has None."""
-    found = {}
-    for name in package.__all__:
-        value = getattr(package, name)
-        found[name] = parameters(value)
-        for owner in getattr(value, "__mro__", ()):
-            if owner.__module__.startswith("tff_adaptive"):
-                for member in (each for each in vars(owner) if not each.startswith("_")):
-                    it = getattr(value, member)
-                    found[f"{name}.{member}"] = parameters(it) if inspect.isfunction(it) else None
-    return found
-
-
-def flags_of(checkout, command):
-    """Returns each flag in a command's help, with its values and its default."""
-    text = run(checkout, command, "--help")
-    lines = re.findall(r"^  --(?:\[no\])?(\w+)=?(\S*) *(.*)$", text, re.MULTILINE)
-    return {name: [values, default] for name, values, default in lines}
-
-
-def process_types(package):
-    """Returns the TFF types of what the builders make, which callers index into."""
-    import tensorflow as tf
-    import tensorflow_federated as tff
-
-    def model_fn():
-        model = tf.keras.Sequential([tf.keras.layers.Input((2,)), tf.keras.layers.Dense(1)])
-        spec = tf.TensorSpec((None, 2)), tf.TensorSpec((None, 1))
-        return tff.learning.models.from_keras_model(model, tf.keras.losses.MeanSquaredError(), spec)
-
-    plan = package.PrivacyPlan(population=100, clients_per_round=10, rounds=5, noise_multiplier=1)
-    sgd, mean = tff.learning.optimizers.build_sgdm(0.1), tff.aggregators.MeanFactory()
-    processes = {
-        "fadabound": package.build_fadabound(model_fn, plan=plan),
-        "fadam": package.build_fadam(model_fn),
-        "fedavg": package.build_fedavg(model_fn, sgd, aggregator=mean),
-    }
-    parts = ("next", "get_model_weights", "set_model_weights", "get_hparams", "set_hparams")
-    return {
-        f"{name}.{part}": str(getattr(process, part).type_signature)
-        for name, process in processes.items()
-        for part in parts
-    }
-
-
 def run(checkout, command, *arguments):
     words = [sys.executable, Path(checkout, "bin", f"{command}.py"), *arguments]
-    return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout
+    subprocess.run(words, check=True, env=os.environ | {"PYTHONPATH": str(checkout)})
 
 
 def write_inputs():
-    features = np.random.default_rng(0).normal(size=(600, 3)).round(2)
-    rows = [
-        f"c{number % 60:02},{a},{b},{c},{'abc'[np.argmax([a, b, c])]}\n"
-        for number, (a, b, c) in enumerate(features)
-    ]
-    Path("table.csv").write_text("client,x1,x2,x3,label\n" + "".join(rows))
+    rng = np.random.default_rng(0)
+
+    def write(name, header, rows, separator=","):
+        lines = [header.split(), *rows]
+        Path(name).write_text("".join(separator.join(map(str, line)) + "\n" for line in lines))
+
+    def bars(count):
+        """Dark images with a bright bar, whose row is the class."""
+        labels, images = rng.integers(3, size=count), np.zeros((count, 8, 8), np.uint8)
+        images[np.arange(count), 2 + labels, 2:6] = rng.choice([160, 208, 255], (count, 4))
+        return images, labels
+
+    images, labels = bars(600)
+    ids = [f"c{n % 60:02}" for n in range(600)]
+    np.savez_compressed("dark.npz", x=images, y=labels, client=ids)
+    # Under the names of the package's own layout, dark images are not inverted.
+    np.savez_compressed("kept_dark.npz", images=images, labels=labels, client_ids=ids)
+    images, labels = bars(3000)
+    np.savez_compressed("loose.npz", images=255 - images, labels=labels)
+    np.save("new_dark.npy", bars(5)[0])
+    np.save("new_light.npy", 255 - bars(5)[0])
+
+    visits, homes = [], []
+    for n in range(806):
+        age, dose, ward = rng.integers(20, 90), round(rng.uniform(1, 9), 1), rng.choice([*"ABC"])
+        label = "stay" if age + 20 * (ward == "A") > 60 else "home"
+        visits.append([f"p{n % 200}", age, "" if n % 7 == 3 else dose, ward, label])
+        price = round(age * 2.5 + dose * 10 + 50 * (ward == "A"), 1)
+        homes.append([f"h{n % 200}", age, *(str(v).replace(".", ",") for v in (dose, price)), ward])
+    write("visits.csv", "client age dose ward label", visits[:800])
+    write("new_visits.csv", "ward dose age", [row[3:0:-1] for row in visits[800:]])
+    write("homes.tsv", "client area rooms price town", homes[:800], "\t")
+    write("new_homes.tsv", "area rooms town", [[*r[1:3], r[4]] for r in homes[800:]], "\t")
+    rows = [[*x, "ab"[int(x[0] > x[1])]] for x in rng.integers(-9, 10, (2505, 2))]
+    write("rows.csv", "x1 x2 label", rows[:2500])
+    write("new_rows.csv", "x1 x2", [row[:2] for row in rows[2500:]])
+    words = ["the", "cat", "sat", "on", "a", "mat"]
+    texts = [[f"w{n % 60}", " ".join(rng.choice(words, 6))] for n in range(303)]
+    write("texts.csv", "client text", texts[:300])
+    write("new_texts.csv", "text", [row[1:] for row in texts[300:]])
     Path("model.py").write_text(MODEL)
 
 
 def write_runs(package):
-    """Returns what each run gives when it is not cut off."""
+    """Writes each run whole, and as NAME_cut_off after round 3 of 6. Returns what they gave."""
 
     def cut_off(line):
         if line["round"] == 3:
             raise KeyboardInterrupt
 
     expected = {}
-    for name, flags in RUNS.items():
-        flags = flags | {"rounds": 6, "seed": 5, "verbose": False}
-        lines = []
+    for name, (flags, new_data) in RUNS.items():
+        flags, lines = {"rounds": 6, "seed": 5, "verbose": False} | flags, []
         whole = package.train(**flags, output_dir=name, callback=lines.append)
-        weights = [w.numpy().tolist() for w in whole.model.trainable_weights]
-        expected[name] = {"summary": whole.summary, "lines": lines}
-        if flags.get("noise_multiplier") == 0:
-            expected[name]["weights"] = weights
-        if name != "finished":
-            shutil.rmtree(name)
-            try:
-                package.train(**flags, output_dir=name, callback=cut_off)
-            except KeyboardInterrupt:
-                print(f"{name} is cut off")
+        predicted = package.predict(name, new_data)
+        expected[name] = {
+            "summary": whole.summary,
+            "lines": lines,
+            "weights": [w.numpy().tolist() for w in whole.model.trainable_weights],
+            "new_data": new_data,
+            "predictions": {column: values.tolist() for column, values in predicted.items()},
+        }
+        try:
+            package.train(**flags, output_dir=f"{name}_cut_off", callback=cut_off)
+        except KeyboardInterrupt:
+            print(f"{name} is cut off")
     return expected
 
 
 def main(checkout, target):
     sys.dont_write_bytecode = True
     sys.path.insert(0, str(checkout))
-    from tff_adaptive.experiment.presets import PRESETS
-
     import tff_adaptive
 
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         write_inputs()
-        record = {"runs": write_runs(tff_adaptive), "presets": PRESETS}
-        record["names"] = public_names(tff_adaptive)
-        record["types"] = process_types(tff_adaptive)
-        record["flags"] = {command: flags_of(checkout, command) for command in COMMANDS}
-        run(checkout, "dataset", "convert", "table.csv", "converted.npz")
-        run(checkout, "compare", *SWEEP)
-        Path("expected.json").write_text(json.dumps(record, indent=1) + "\n")
+        record = {"runs": write_runs(tff_adaptive)}
+        run(checkout, "dataset", "convert", "visits.csv", "converted.npz")
+        run(checkout, "dataset", "convert", "dark.npz", "converted_images.npz")
+        run(checkout, "compare", *SWEEP, "--workers=1")
+        Path("expected.json").write_text(json.dumps(record) + "\n")
         replace_path(folder, folder, PLACEHOLDER)
         # These are drawn again from the other files, or hold this machine's paths.
         redrawn = shutil.ignore_patterns(
