@@ -16,8 +16,6 @@ from typing import Any
 
 from tff_adaptive.errors import UserError
 
-# Of every stored file: run records, checkpoints, summaries, sweeps and `flags.txt`.
-FORMAT_VERSION = 2
 _LIMITS = {
     "at_least": operator.ge,
     "above": operator.gt,
@@ -88,8 +86,6 @@ def setting(
     role: Role = Role.SHAPES,
     tunable: bool = True,
     needs: Sequence[Need] = (),
-    since: int = 1,
-    before: Any = dataclasses.MISSING,
     choices: Sequence[str] | None = None,
     at_least: float | None = None,
     above: float | None = None,
@@ -102,9 +98,6 @@ def setting(
       tunable: Whether a sweep may choose its best value. If not, each value is reported apart,
         since a choice would pick the weakest guarantee, the most traffic or the easiest data.
       needs: A user who types the flag is warned if one of these is not met.
-      since: The format version that added the setting.
-      before: The value that means what version 1 did, if that is not `default`. Version 1's stored
-        settings resolve to it. At this value, a later setting adds nothing to a stored hash.
     """
     limits = {"at_least": at_least, "above": above, "at_most": at_most, "below": below}
     metadata = {
@@ -112,8 +105,6 @@ def setting(
         "role": role,
         "tunable": tunable,
         "needs": tuple(needs),
-        "since": since,
-        "before": default if before is dataclasses.MISSING else before,
         "choices": choices,
         "limits": {name: limit for name, limit in limits.items() if limit is not None},
     }
@@ -132,8 +123,6 @@ class Declaration:
     role: Role
     tunable: bool
     needs: tuple[Need, ...]
-    since: int
-    before: Any
     choices: Sequence[str] | None
     limits: dict[str, float]
 

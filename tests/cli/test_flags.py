@@ -6,10 +6,10 @@ import pytest
 
 from tff_adaptive.cli.train import parse_flags
 from tff_adaptive.config.config import GROUPS, Config
+from tff_adaptive.config.flag_files import write_flags
 from tff_adaptive.config.presets import PRESETS
 from tff_adaptive.errors import UserError
 from tff_adaptive.settings import declarations
-from tff_adaptive.store import folder
 
 ROOT = Path(__file__).parents[2]
 DECLARED = [declared for group in GROUPS.values() for declared in declarations(group)]
@@ -73,7 +73,7 @@ def test_flags_win_over_a_preset_and_over_what_they_contradict():
 @pytest.mark.parametrize("preset", PRESETS)
 def test_flags_txt_restores_every_setting(preset, tmp_path):
     config = configure(f"--preset={preset}", '--ignore_columns="a,b",c d', "--data=my dätä.csv")
-    folder.write_flags(tmp_path, config.flags())
+    write_flags(tmp_path, config.flags())
     file = str(tmp_path / "flags.txt")
     assert configure("--flagfile", file).flags() == config.flags()
     assert configure("--megabytes=7", f"--flagfile={file}").run.rounds is None

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tff_adaptive.models.origin import read_origin
+from tff_adaptive.store.record import read_record
 
 BIN = Path(__file__).parents[2] / "bin"
 FLAGS = ["--model=mlp", "--algorithm=fedavg", "--noise_multiplier=1", "--accountant=rdp"]
@@ -41,5 +41,5 @@ def test_a_hangup_saves_the_model(command, tmp_path):
 
     (model,) = tmp_path.rglob("model.keras")
     saved = int(max(model.parent.glob("checkpoints/round-*")).stem.removeprefix("round-"))
-    assert 2 <= saved == read_origin(model)["privacy_plans"][-1]["rounds"] < 2000
+    assert 2 <= saved == read_record(model).rounds < 2000
     assert not list(tmp_path.rglob("summary.json")) and not list(tmp_path.rglob("failure.txt"))

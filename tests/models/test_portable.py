@@ -14,7 +14,6 @@ import tensorflow as tf
 
 from tff_adaptive.models import architectures, storage
 from tff_adaptive.models import text as text_models
-from tff_adaptive.models.origin import read_origin
 from tff_adaptive.tokens import CHARACTERS
 
 layers = tf.keras.layers
@@ -92,7 +91,7 @@ def saved(tmp_path_factory):
 def test_keras_2_gives_the_same_logits(saved, name):
     path, given = saved / f"{name}.keras", np.load(saved / f"{name}.npz")
     np.testing.assert_array_equal(tf.keras.models.load_model(path)(given["x"]), given["logits"])
-    assert read_origin(path) == {"name": name}
+    assert zipfile.Path(path, "name").read_text() == name
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -1,11 +1,11 @@
 """A command imports Keras on one thread while it reads large data, and saves on another."""
 
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import tensorflow as tf
 
 from tff_adaptive.models import storage
-from tff_adaptive.models.origin import read_origin
 
 
 def test_another_thread_saves_the_same_format_every_time(tmp_path):
@@ -13,6 +13,6 @@ def test_another_thread_saves_the_same_format_every_time(tmp_path):
     path = tmp_path / "model.keras"
     with ThreadPoolExecutor(1) as pool:
         for number in (1, 2):
-            pool.submit(storage.save, model, path, {"format_version": number}).result()
-            assert read_origin(path)["format_version"] == number
+            pool.submit(storage.save, model, path, {"number": str(number)}).result()
+            assert zipfile.Path(path, "number").read_text() == str(number)
             assert pool.submit(storage.load, path).result().count_params() == 8

@@ -153,7 +153,6 @@ def test_public_constants_and_lists_cost_nothing():
         ({"model": "own.py:build", "feature_scaling": "private"}, True),
         ({"feature_scale": ["2"]}, False),
         ({"noise_at": "client"}, False),
-        ({"flags_version": 1}, False),
     ],
 )
 def test_when_scaling_is_private(flags, private):
@@ -187,5 +186,5 @@ def test_refusals(flags, message):
     ],
 )
 def test_the_table_models_defaults_yield_to_flags(flags, quantile, rate):
-    config = with_model_defaults(Config.from_flags(flags), flags, table())
+    config = with_model_defaults(Config.from_flags(flags), table())
     assert (config.privacy.clip_quantile, config.client.client_learning_rate) == (quantile, rate)

@@ -78,7 +78,7 @@ def test_the_new_pair_is_sampled_charged_and_reported():
     # At momentum 0.8, one draw moves the weights by 1, 1.8 - 0.9 and 2.44 - 0.9 * 1.8.
     variance = (3 + 2 * 0.9**2 + 0.82**2) / 3
     assert design.expected_error(plan) == pytest.approx(2 * variance**0.5 / 5)
-    report = privacy_report(plan, 3, seeded=False, simulated_clients=False)
+    report = privacy_report(plan, 3)
     assert "every client in every round" in report and "one-step" in report
 
 

@@ -58,7 +58,7 @@ def test_a_share_of_the_budget_is_taken_and_reported(sampling):
     noise = noise_multiplier_for_share(settings, 0.1, 600)
     plan = PrivacyPlan.from_settings(settings, **SIZES, preprocessing_noise_multiplier=noise)
     assert 1.98 < plan.epsilon_after(30) <= 2
-    assert "It took 10.0% of" in privacy_report(plan, 30, seeded=False, simulated_clients=False)
+    assert "It took 10.0% of" in privacy_report(plan, 30)
     ratio = PrivacyPlan.from_settings(settings, **SIZES).noise_multiplier / plan.noise_multiplier
     assert ratio**2 == pytest.approx(0.9, abs=0.002 if sampling == "min_separation" else 0.05)
 

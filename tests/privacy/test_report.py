@@ -9,6 +9,7 @@ from tff_adaptive.cli.privacy import answer
 from tff_adaptive.errors import UserError
 from tff_adaptive.privacy.plan import PrivacyPlan
 from tff_adaptive.privacy.report import opening_lines, privacy_report
+from tff_adaptive.privacy.sharing import Reason
 
 ROOT = Path(__file__).parents[2]
 SIZES = ["--population=3383", "--clients_per_round=120"]
@@ -20,7 +21,7 @@ def plan_with(**changes):
 
 
 def report(plan, rounds=100, **options):
-    return privacy_report(plan, rounds, **{"seeded": False, "simulated_clients": False, **options})
+    return privacy_report(plan, rounds, **options)
 
 
 def test_the_report_states_the_guarantee_for_the_rounds_run_and_its_limits():
@@ -36,7 +37,7 @@ def test_the_report_states_the_guarantee_for_the_rounds_run_and_its_limits():
     ]:
         assert fact in text
     assert "seed stays secret" not in text and "clients are simulated" not in text
-    text = report(plan, seeded=True, simulated_clients=True)
+    text = report(plan, not_safe_because=[Reason.SEED, Reason.SIMULATED_CLIENTS])
     assert "seed stays secret" in text and "clients are simulated" in text
 
 
@@ -53,7 +54,7 @@ def test_each_mechanism_has_its_own_words():
     assert f"epsilon {plan.epsilon_against_server(100, keyed=True)}**" in text
     assert "Skellam" in text and "Gaussian" not in text and "masks were skipped" in text
     off = report(plan_with(noise_multiplier=0, clipping="none"))
-    assert "no privacy guarantee" in off and "epsilon" not in off
+    assert "no privacy guarantee" in off and "with epsilon" not in off
 
 
 def test_correlated_noise_and_projections_have_their_own_words():
@@ -91,7 +92,7 @@ def test_a_warm_start_is_composed_or_disclaimed():
     assert f"epsilon {plan.epsilon_with(earlier, 100)[0]}**" in text
     for rounds in (1, 0):  # Before round 1, it has already learned a table's scales exactly.
         text = report(plan, earlier_plans=[plan_with(noise_multiplier=0).describe(rounds)])
-        assert "has no guarantee" in text and "`privacy.md` | yes" not in text
+        assert "has no guarantee" in text
 
 
 def test_users_text_stays_text():

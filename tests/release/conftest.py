@@ -17,17 +17,23 @@ def writer():
     return module
 
 
-@pytest.fixture(scope="session")
-def expected():
-    """What version 1 gave, and what it offered."""
-    return json.loads((HERE / "version_1/expected.json").read_text())
+@pytest.fixture
+def version():
+    """The format of the stored files. A test or a module may give another."""
+    return 1
 
 
 @pytest.fixture
-def stored(tmp_path, writer, monkeypatch):
-    """A copy of version 1's files, as the working directory."""
+def expected(version):
+    """What the release itself gave."""
+    return json.loads((HERE / f"version_{version}/expected.json").read_text())
+
+
+@pytest.fixture
+def stored(version, tmp_path, writer, monkeypatch):
+    """A copy of the release's files, as the working directory."""
     folder = tmp_path / "stored"
-    shutil.copytree(HERE / "version_1", folder)
+    shutil.copytree(HERE / f"version_{version}", folder)
     writer.replace_path(folder, writer.PLACEHOLDER, str(folder))
     monkeypatch.chdir(folder)
     return folder

@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from tff_adaptive import Population, PrivacyPlan, train
 from tff_adaptive.config.config import Config
-from tff_adaptive.models.origin import read_origin
 from tff_adaptive.runs import outputs, setup
 from tff_adaptive.runs.trainer import Trainer
+from tff_adaptive.store.record import read_record
 from tff_adaptive.user_code import FROM_PYTHON, name_of
 
 layers = tf.keras.layers
@@ -119,7 +119,7 @@ def test_the_shared_files_hold_no_fingerprint_of_the_clients_names(tmp_path):
         assert 0 <= plan.start_chance - fleet.start_chance < 0.01
         path = exported(ready, tmp_path / last)
         texts = [(path / name).read_text() for name in ("privacy.md", "flags.txt")]
-        shared.add((*texts, str(read_origin(path / "model.keras"))))
+        shared.add((*texts, str(read_record(path / "model.keras"))))
     assert len(shared) <= 3  # A mean can still cross from one hundredth to the next.
 
 
@@ -145,13 +145,28 @@ def test_no_epsilon_is_claimed_when_the_same_examples_are_divided_anew(tmp_path,
     assert outputs.total_epsilon(prepared(ready.population, initial_model=second), 2) is None
 
 
-def test_the_same_simulated_clients_compose_and_strangers_do_not(tmp_path):
-    first = exported(prepared(people(names=None, num_clients=40)), tmp_path / "first")
-    again = people(names=None, num_clients=40, validation_fraction=0.2)
-    for population, rounds in [(again, 4), (people(X + 1), 2)]:
-        ready = prepared(population, initial_model=first)
+def test_a_warm_start_composes_unless_told_that_the_people_are_others(tmp_path):
+    first = exported(prepared(people(), seed=None), tmp_path / "first")
+    respelled = people(np.r_[X[:-6], X[-6:] + 1], np.char.upper(NAMES))
+    strangers = people(X + 1, np.char.add("x", NAMES))
+    for population, clients, rounds in [
+        (respelled, "same", 4),
+        (strangers, "same", 4),
+        (strangers, "other", 2),
+    ]:
+        ready = prepared(population, initial_model=first, initial_model_clients=clients)
         expected = ready.schedule.plan.epsilon_after(rounds)
         assert outputs.total_epsilon(ready, 2) == pytest.approx(expected, abs=2e-4)
+    with pytest.raises(ValueError, match="trained on these very examples"):
+        prepared(people(), initial_model=first, initial_model_clients="other")
+
+
+def test_the_same_simulated_clients_compose(tmp_path):
+    first = exported(prepared(people(names=None, num_clients=40)), tmp_path / "first")
+    again = people(names=None, num_clients=40, validation_fraction=0.2)
+    ready = prepared(again, initial_model=first)
+    expected = ready.schedule.plan.epsilon_after(4)
+    assert outputs.total_epsilon(ready, 2) == pytest.approx(expected, abs=2e-4)
 
 
 def test_a_model_put_in_a_strangers_folder_is_still_composed(tmp_path):
@@ -221,13 +236,26 @@ def test_a_replay_from_other_starting_weights_is_refused(tmp_path):
         train(data=people(), model=starting_at(1), resume=True, output_dir=tmp_path / "run")
 
 
-def test_a_warm_start_inherits_the_condition_that_a_seed_stays_secret(tmp_path):
-    for seed in (1, None):
-        first = exported(prepared(people(), seed=seed), tmp_path / f"first {seed}")
-        later = prepared(people(), seed=None, initial_model=first)
-        report = (exported(later, tmp_path / f"later {seed}") / "privacy.md").read_text()
-        assert "the epsilon to quote" in report
-        assert ("An earlier run was given a seed" in report) == (seed is not None)
+def test_a_model_is_called_safe_to_share_only_when_it_is(tmp_path):
+    linear((4,), 3).save(found := tmp_path / "found.keras")
+    other = {"initial_model_clients": "other"}
+    for name, population, flags, remedy in [
+        ("safe", people(), {}, None),
+        ("seeded", people(), {"seed": 0}, "leave out --seed"),
+        ("made up", people(names=None, num_clients=40), {}, "without --partition"),
+        ("no noise", people(), {"noise_multiplier": 0}, "give --epsilon"),
+        ("from safe", people(), {"initial_model": tmp_path / "safe"}, None),
+        ("from seeded", people(X + 1), {"initial_model": tmp_path / "seeded", **other}, "without"),
+        ("twice removed", people(X + 1), {"initial_model": tmp_path / "from seeded"}, "without"),
+        ("from unknown", people(), {"initial_model": found}, "--initial_model_clients=other"),
+        ("from public", people(), {"initial_model": found, **other}, None),
+    ]:
+        path = exported(prepared(population, **{"seed": None} | flags), tmp_path / name)
+        text = (path / "privacy.md").read_text()
+        [line] = [line for line in text.splitlines() if "model is safe" in line or "exper" in line]
+        assert bool(read_record(path).not_safe_because) == bool(remedy), name
+        assert ("`privacy.md` | yes" in text) == (not remedy), name
+        assert ("not safe to share" in line and remedy in line) if remedy else "not" not in line
 
 
 def test_a_call_to_python_is_a_stated_condition():

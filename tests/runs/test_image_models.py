@@ -19,7 +19,7 @@ def start(shape, dtype=np.uint8, **flags):
     ("shape", "flags", "name", "centred"),
     [
         ((8, 8, 3), {}, "colour_cnn", True),
-        ((8, 8, 3), {"flags_version": 1}, "mlp", False),
+        ((8, 8, 3), {"model": "uncentred_mlp"}, "mlp", False),
         ((4, 4, 3), {}, "mlp", True),
         ((28, 28, 1), {"model": "mlp"}, "mlp", True),
         ((28, 28, 1), {"preset": "tff_tutorial"}, "mlp", False),
@@ -31,7 +31,7 @@ def test_the_choice(shape, flags, name, centred):
     assert (model.name, architectures.centres_pixels(model)) == (name, centred)
 
 
-@pytest.mark.parametrize("build", [architectures.mlp, architectures.centred_mlp])
+@pytest.mark.parametrize("build", [architectures.uncentred_mlp, architectures.centred_mlp])
 def test_a_warm_start_computes_what_its_initial_model_did(build, tmp_path):
     earlier, x = build((4, 4, 1), 10), np.random.default_rng(0).random((3, 4, 4, 1))
     earlier.save(tmp_path / "earlier.keras")

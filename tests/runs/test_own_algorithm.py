@@ -12,7 +12,7 @@ import tensorflow_federated as tff
 import tff_adaptive
 from tff_adaptive import Algorithm, train
 from tff_adaptive.audit.api import audit
-from tff_adaptive.config.config import Config
+from tff_adaptive.config.resolve import resolve
 from tff_adaptive.runs import setup
 from tff_adaptive.runs.api import population_of, without_objects
 from tff_adaptive.runs.trainer import Trainer
@@ -120,8 +120,8 @@ def test_train_and_a_loop_over_the_public_process_give_the_same_weights(quick, t
 
     # The run's cohorts and keys, as its trainer would hand them to the round.
     given, _, _ = without_objects(flags | {"model": linear, "algorithm": algorithm})
-    config, calls = Config.from_flags(given), []
-    ready = setup.set_up(config, population_of(config.data), setup.Code(linear, algorithm), None)
+    (config, population), calls = resolve(given, lambda config: population_of(config.data)), []
+    ready = setup.set_up(config, population, setup.Code(linear, algorithm), None)
     trainer = Trainer(ready)
 
     class Recorder:

@@ -17,7 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tff_adaptive import PrivacyPlan, train
 from tff_adaptive.cli import evaluate
 from tff_adaptive.models import storage
-from tff_adaptive.store import checkpoints, folder
+from tff_adaptive.store import checkpoints, layout
 from tff_adaptive.store.logs import read_log
 
 TRAIN = Path(__file__).parents[2] / "bin" / "train.py"
@@ -143,9 +143,9 @@ def test_changed_data_or_model_code_is_refused(copy, small, tmp_path, write_tabl
 
 
 def test_a_cosine_schedule_cannot_be_extended(copy):
-    record = folder.read_json(copy / folder.RECORD)
+    record = layout.read_json(copy / layout.RECORD)
     record["flags"]["server_schedule"] = "cosine"
-    folder.write_json(copy / folder.RECORD, record)
+    layout.write_json(copy / layout.RECORD, record)
     with pytest.raises(ValueError, match="cosine"):
         train(resume=True, output_dir=copy, rounds=13)
 
@@ -153,7 +153,7 @@ def test_a_cosine_schedule_cannot_be_extended(copy):
 def test_another_runs_folder_and_an_unknown_format_are_refused(copy, small):
     with pytest.raises(ValueError, match="already holds a run"):
         train(**small, output_dir=copy)
-    folder.write_json(copy / folder.RECORD, {"format_version": 99})
+    layout.write_json(copy / layout.RECORD, {"format_version": 99})
     with pytest.raises(ValueError, match="format version 99"):
         train(resume=True, output_dir=copy)
     shutil.rmtree(copy / "checkpoints")
@@ -165,7 +165,7 @@ def test_another_runs_folder_and_an_unknown_format_are_refused(copy, small):
 def test_a_write_that_runs_out_of_room_gives_one_error_and_leaves_nothing(
     finished, tmp_path, monkeypatch, room
 ):
-    (tmp_path / folder.CHECKPOINTS).mkdir()
+    (tmp_path / layout.CHECKPOINTS).mkdir()
     progress = checkpoints.Progress(1, [], [np.zeros(9000)], {})
     ignored = []
     gc.collect()

@@ -13,8 +13,8 @@ import tff_adaptive
 from tff_adaptive.cli.evaluate import _evaluate
 from tff_adaptive.cli.predict import _predict
 from tff_adaptive.errors import UserError
-from tff_adaptive.models.origin import read_origin
 from tff_adaptive.preprocessing.release import Release
+from tff_adaptive.store.record import read_record
 
 QUICK = dict(rounds=12, clients_per_round=40, eval_every=0, seed=3, verbose=False)
 
@@ -72,7 +72,7 @@ def test_regression_reports_in_the_users_units(run, tmp_path):
 
 
 def test_preprocessing_is_charged_and_a_lone_category_is_in_no_file(run):
-    plan = read_origin(run.output_dir / "model.keras")["privacy_plans"][-1]
+    plan = read_record(run.output_dir / "model.keras").privacy_plans[-1]
     assert plan["preprocessing_noise_multiplier"] > 0 and plan["preprocessing_delta"] > 0
     assert "% of the privacy spent" in (run.output_dir / "privacy.md").read_text()
     with zipfile.ZipFile(run.output_dir / "model.keras") as archive:
@@ -98,9 +98,9 @@ def test_resuming_and_warm_starts_release_nothing_again(run, flags, tmp_path, mo
 
     more = flags | dict(rounds=1, initial_model=run.output_dir, output_dir=tmp_path / "b")
     warm = tff_adaptive.train(**more)
-    before, after = (read_origin(each.output_dir / "model.keras") for each in (run, warm))
-    assert after["encoding"] == before["encoding"]
-    assert not after["privacy_plans"][-1].get("preprocessing_noise_multiplier")
+    before, after = (read_record(each.output_dir / "model.keras") for each in (run, warm))
+    assert after.encoding == before.encoding
+    assert not after.privacy_plans[-1].get("preprocessing_noise_multiplier")
     assert warm.summary["epsilon"] > 8 and warm.summary["test_r2"] > 0.6
 
 

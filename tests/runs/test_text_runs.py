@@ -109,7 +109,7 @@ def test_texts_are_classified(moods):
 )
 def test_private_n_gram_runs_have_their_own_defaults(flags, expected):
     texts = Population.from_arrays(["to be"] * 20, None, np.arange(20) // 5, task="next_token")
-    found = with_model_defaults(Config.from_flags(flags), flags, texts).flags()
+    found = with_model_defaults(Config.from_flags(flags), texts).flags()
     names = "final_learning_rate", "batch_size", "server_learning_rate", "clipping"
     assert tuple(map(found.get, names)) == expected
 

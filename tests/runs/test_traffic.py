@@ -37,7 +37,6 @@ def schedule(population, **flags):
     ("flags", "rounds"),
     [
         ({"frozen_weights": "every_round"}, 10**6 // (10 * (2 * EXACT + FROZEN))),
-        ({"flags_version": 1}, 10**6 // (10 * (2 * EXACT + FROZEN))),
         ({"frozen_weights": "shipped"}, 10**6 // (10 * 2 * EXACT)),
         ({"model": "fixed_cnn"}, 10**6 // (10 * 2 * EXACT)),
         ({}, (10**6 - 40 * FROZEN) // (10 * 2 * EXACT)),  # By then nearly all 40 have been met.

@@ -25,7 +25,7 @@ IDLE = """
     min_separation=2 max_participations=1 noise_at=server max_dropout_fraction=0.3
     max_colluding_fraction=0.1 device_availability=0.85 device_examples_per_second=20
     device_upload_mbps=2 device_spread=0.8 device_jitter=0.25 device_failure_chance=0.03
-    device_seed=0 round_interval_minutes=15 feature_cache_mb=1
+    device_seed=0 round_interval_minutes=15 feature_cache_mb=1 initial_model_clients=other
 """
 # Idle only in other settings, each of which has a test here or beside its reader.
 SOMETIMES_IDLE = """
@@ -36,12 +36,12 @@ SOMETIMES_IDLE = """
 # These take effect in every run that accepts them.
 NEVER_IDLE = """
     preset output_dir resume seed rounds megabytes clients_per_round eval_every checkpoint_seconds
-    flags_version data task classes partition num_clients validation_fraction reading_version model
+    data task classes partition num_clients validation_fraction reading_version model
     initial_model loss metrics algorithm client_epochs batch_size max_client_examples
     client_learning_rate client_weighting server_optimizer server_learning_rate server_momentum
     server_schedule weight_averaging download_bits epsilon noise_multiplier clipping sampling
     compression_bits secure_aggregation deployment_epsilon devices deadline_seconds quorum runtime
-    ray_address skip_masks models_version
+    ray_address skip_masks
 """
 
 

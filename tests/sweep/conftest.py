@@ -8,7 +8,7 @@ import pytest
 
 from tff_adaptive.cli.compare import compare
 from tff_adaptive.config.config import Config
-from tff_adaptive.store import folder
+from tff_adaptive.config.flag_files import write_flags
 from tff_adaptive.sweep import compare as commands
 from tff_adaptive.sweep import report
 
@@ -27,7 +27,7 @@ def write_run(path, **given):
         for number in (1, 2)
     ]
     path.mkdir(parents=True, exist_ok=True)
-    folder.write_flags(path, config.flags())
+    write_flags(path, config.flags())
     (path / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     summary = lines[-1] | {"format_version": 1, "rounds": 2, "test_worst_tenth_accuracy": 0.25}
     summary |= {"weights_sha256": repr(given), "data_sha256": repr(config.data)}

@@ -9,13 +9,14 @@ from typing import Any
 
 from tff_adaptive.audit.settings import AuditSettings
 from tff_adaptive.config.config import Config
-from tff_adaptive.config.model_defaults import with_model_defaults
+from tff_adaptive.config.flag_files import write_flags
+from tff_adaptive.config.resolve import resolve
 from tff_adaptive.console import Console
 from tff_adaptive.errors import UserError
 from tff_adaptive.files import write_text
 from tff_adaptive.keys import derive_key, generator
-from tff_adaptive.runs.api import population_of, remove_if_empty, without_objects
-from tff_adaptive.store import folder
+from tff_adaptive.runs.api import loader, population_of, without_objects
+from tff_adaptive.store import folder, layout
 
 RESULTS, WORDS, PLOT = "audit.json", "audit.md", "audit.png"
 # Comparing every round with every other takes the cube of their number.
@@ -46,9 +47,7 @@ def audit(
     console = Console(verbose)
     with contextlib.ExitStack() as stack:
         path = _claimed_folder(config.run.output_dir, stack)
-        if population is None:
-            population = population_of(config.data)
-        config = with_model_defaults(config, given, population)
+        config, population = resolve(given, loader(population_of, population))
         canaries = settings.canaries_among(len(population.train))
 
         # TensorFlow takes seconds to load, so every mistake that can be is caught above.
@@ -75,8 +74,8 @@ def audit(
         words = report.in_words(plan, results)
         plot.draw(path / PLOT, results, every_round, final_model)
         write_text(path / WORDS, f"# Privacy audit\n\n{words}\n\n![The canaries' scores]({PLOT})\n")
-        folder.write_flags(path, ready.record.flags | {"canaries": canaries})
-        folder.write_json(path / RESULTS, results)
+        write_flags(path, ready.record.flags | {"canaries": canaries})
+        layout.write_json(path / RESULTS, results)
     console.say(f"\n{words}\n\nThis is in {path / WORDS}, beside {RESULTS} and {PLOT}.")
     return results
 
@@ -90,12 +89,8 @@ def _check_rounds(rounds: int) -> None:
 
 
 def _claimed_folder(output_dir: str | None, stack: contextlib.ExitStack) -> Path:
-    if output_dir is None:
-        path = folder.new_folder(Path("runs"))
-        stack.callback(remove_if_empty, path)
-    else:
-        path = Path(output_dir).expanduser()
-    for name in (RESULTS, WORDS, PLOT, folder.FLAGS, folder.MODEL, folder.RECORD):
+    path = stack.enter_context(folder.chosen(output_dir))
+    for name in (RESULTS, WORDS, PLOT, layout.FLAGS, layout.MODEL, layout.RECORD):
         if (path / name).exists():
             raise UserError(
                 f"--output_dir={path} already holds {name}. Choose another folder: an audit trains "

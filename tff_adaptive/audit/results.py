@@ -9,7 +9,7 @@ from scipy import stats
 from tff_adaptive.audit.run import Observations
 from tff_adaptive.privacy.audit import CONFIDENCE, Finding, attack
 from tff_adaptive.privacy.plan import PrivacyPlan
-from tff_adaptive.store import folder
+from tff_adaptive.store import layout
 
 # How rarely a sound run may fail each direct check.
 _FALSE_ALARM = 1e-6
@@ -50,7 +50,7 @@ def examine(
         and stats.chi2.cdf(energy / _LEAST_VARIANCE, numbers) < _FALSE_ALARM,
     }
     results = {
-        "format_version": folder.FORMAT_VERSION,
+        "format_version": layout.FORMAT_VERSION,
         "claimed_epsilon": claim if claim is not None and math.isfinite(claim) else None,
         **_of_finding(every_round),
         "final_model": _of_finding(final_model),

@@ -7,11 +7,13 @@ import signal
 import sys
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from absl import flags
 
 from tff_adaptive import files
+from tff_adaptive.config import flag_files
 from tff_adaptive.errors import UserError
 from tff_adaptive.runtime.signals import interruptible
 from tff_adaptive.settings import Declaration, Settings, declarations
@@ -41,7 +43,7 @@ def parse(
         for declared in declarations(group):
             _DEFINERS[declared.kind](declared.name, None, declared.help, flag_values=values)
     try:
-        words = values(["", *argv])[1:]
+        words = values(["", *_with_flag_files_migrated(argv)])[1:]
     except flags.UnrecognizedFlagError as error:
         close = difflib.get_close_matches(error.flagname, list(values), n=1)
         advice = f"Did you mean --{close[0]}?" if close else "See --help."
@@ -51,6 +53,19 @@ def parse(
     if words and not positional:
         raise UserError(f"Unexpected argument {words[0]!r}. Write flags as --name=value.")
     return {name: values[name].value for name in values if values[name].present}, words
+
+
+def _with_flag_files_migrated(argv: Sequence[str]) -> list[str]:
+    """Puts today's flags in the place of each flag file that an earlier release wrote."""
+    words, rest = [], list(argv)
+    while rest:
+        word = rest.pop(0)
+        if word in ("--flagfile", "-flagfile") and rest:
+            word = f"--flagfile={rest.pop(0)}"
+        file = Path(os.path.expanduser(word.partition("=")[2]))
+        is_file = word.startswith(("--flagfile=", "-flagfile=")) and file.is_file()
+        words += (is_file and flag_files.migrated_words(file)) or [word]
+    return words
 
 
 def split_flag_files(argv: Sequence[str]) -> tuple[list[str], list[str]]:

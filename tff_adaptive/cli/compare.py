@@ -8,6 +8,7 @@ from typing import Any
 
 from tff_adaptive.cli import command, startup
 from tff_adaptive.config import config
+from tff_adaptive.config.flag_files import from_text
 from tff_adaptive.console import Console
 from tff_adaptive.errors import UserError
 from tff_adaptive.learning.settings import PLAIN
@@ -75,11 +76,10 @@ def _describe(own: SweepSettings, shared: dict[str, Any], console: Console) -> D
     for name in shared:
         if any(name not in config.overlay({name: object()}, one) or name in one for one in inner):
             console.say(f"Note: arms and conditions that decide {name} ignore --{name}.")
-    stored = store.stored_defaults(Path(own.output_dir).expanduser()) if own.output_dir else {}
-    changes: dict[str, Any] = {"settings": stored | config.overlay(description.settings, shared)}
+    changes: dict[str, Any] = {"settings": config.overlay(description.settings, shared)}
     for name in ("seeds", "search_seeds"):
         if (words := getattr(own, name)) is not None:
-            changes[name] = [values.from_text("seed", word) for word in words]
+            changes[name] = [from_text("seed", word) for word in words]
     if own.separate is not None:
         changes["separate"] = list(own.separate)
     description = dataclasses.replace(description, **changes)

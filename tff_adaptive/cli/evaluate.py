@@ -6,16 +6,15 @@ from pathlib import Path
 
 from tff_adaptive.cli import command, startup
 from tff_adaptive.cli.train import parse_flags
-from tff_adaptive.config.config import with_earlier_defaults
 from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.evaluation.settings import PersonalizationSettings
-from tff_adaptive.models.origin import read_origin
 from tff_adaptive.problems import warn
 from tff_adaptive.runs.api import population_of
 from tff_adaptive.runs.prediction import columns_of
 from tff_adaptive.settings import Settings, declarations, setting
-from tff_adaptive.store import folder
+from tff_adaptive.store import layout
+from tff_adaptive.store.record import ModelRecord, read_record
 
 USAGE = """
 Reports a trained model's accuracy: pooled, over clients and by class.
@@ -68,22 +67,22 @@ def _evaluate(argv: list[str]) -> None:
     if settings.run_dir is None:
         raise UserError("Give --run_dir, the folder of a run.")
     path = Path(settings.run_dir).expanduser()
-    for name in (folder.MODEL, folder.FLAGS):
+    for name in (layout.MODEL, layout.FLAGS):
         if not (path / name).is_file():
             raise UserError(f"--run_dir={path} holds no {name}. Give the folder of a run.")
-    stored = with_earlier_defaults(parse_flags([f"--flagfile={path / folder.FLAGS}"]))
-    _check_finished(path, stored.get("rounds"))
+    stored = parse_flags([f"--flagfile={path / layout.FLAGS}"])
+    record = read_record(path)
+    _check_finished(path, record)
     own_data = "data" not in given
     if not own_data:
         stored = {name: stored[name] for name in _INHERITED if name in stored}
     startup.prepare()
-    origin = read_origin(path / folder.MODEL) or {}
     population = population_of(
         command.build(DataSettings, stored | given),
         hold_out=own_data or personal.personalize or settings.split is not None,
-        **columns_of(origin),
+        **columns_of(record),
     )
-    summary = folder.read_json(path / folder.SUMMARY) if (path / folder.SUMMARY).exists() else {}
+    summary = layout.read_json(path / layout.SUMMARY) if (path / layout.SUMMARY).exists() else {}
     if own_data and summary.get("data_sha256", population.sha256) != population.sha256:
         print("Warning: this data, or its split, is not the one that the run was trained with.")
 
@@ -91,19 +90,18 @@ def _evaluate(argv: list[str]) -> None:
 
     split = settings.split or ("test" if own_data or len(population.test) else "all")
     out = Path(settings.output_dir or path / "evaluation").expanduser()
-    _, lines = assess(path / folder.MODEL, settings.model, population, split, out, personal)
+    _, lines = assess(path / layout.MODEL, settings.model, population, split, out, personal)
     print("\n".join(lines))
 
 
-def _check_finished(path: Path, planned: int | None) -> None:
-    origin = read_origin(path / folder.MODEL)
-    if not origin or (path / folder.SUMMARY).exists():
+def _check_finished(path: Path, record: ModelRecord | None) -> None:
+    if not record or (path / layout.SUMMARY).exists():
         return
-    done = origin["privacy_plans"][-1]["rounds"]
+    done = record.rounds
     advice = f"Finish it with: train --resume --output_dir={shlex.quote(str(path))}"
     if done == 0:
         raise UserError(f"The run in {path} is unfinished, and its model is untrained. {advice}")
-    if not origin.get("finished", done == planned):
+    if not record.finished:
         print(f"Warning: this run is unfinished, and its model is that of round {done}. {advice}")
 
 

@@ -39,7 +39,6 @@ class OutputSettings(Settings):
         False,
         "Calibrate every accepted pair of --mechanism and --sampling for --epsilon, and list them "
         "by expected error.",
-        since=2,
     )
     json: bool = setting(False, "Print one JSON object in place of sentences.")
 

@@ -33,7 +33,7 @@ def filed_and_typed(
     filed, typed = (
         command.parse(words, usage, groups)[0] for words in command.split_flag_files(argv)
     )
-    return (config.with_version(filed) if filed else filed), typed
+    return filed, typed
 
 
 def _train(argv: list[str]) -> None:

@@ -16,7 +16,7 @@ from tff_adaptive.participation.settings import ParticipationSettings
 from tff_adaptive.preprocessing.settings import PreprocessingSettings
 from tff_adaptive.privacy.settings import PrivacySettings
 from tff_adaptive.runtime.settings import RuntimeSettings
-from tff_adaptive.settings import FORMAT_VERSION, Role, Settings, declarations, not_with, setting
+from tff_adaptive.settings import Role, Settings, declarations, not_with, setting
 from tff_adaptive.user_code import FROM_PYTHON
 
 _DEFAULT_ROUNDS = 100
@@ -42,6 +42,7 @@ AGGREGATOR_FLAGS: dict[str, Any] = {
     "secure_aggregation": False,
     "noise_at": "server",
 }
+_NOT_GROUPS = ("given", "suited")
 NAMING_FUNCTIONS = ("model", "algorithm", "loss", "metrics")
 _NAMED_SOURCES = {
     "data": ("sample", "emnist", "shakespeare"),
@@ -113,15 +114,6 @@ class RunSettings(Settings):
         at_least=0,
         role=Role.INCIDENTAL,
     )
-    flags_version: int = setting(
-        FORMAT_VERSION,
-        "Flags that are left out get the defaults of this format version. flags.txt states it.",
-        role=Role.INCIDENTAL,
-        since=2,
-        before=1,
-        at_least=1,
-        at_most=FORMAT_VERSION,
-    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -135,7 +127,12 @@ class RunSettings(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """A run's settings, checked together."""
+    """A run's settings, checked together.
+
+    Attributes:
+      given: The flags that the user or a preset gave. In a resumed run, that is all of them.
+      suited: The defaults that `with_defaults` has put in place of the declared ones.
+    """
 
     run: RunSettings
     data: DataSettings
@@ -146,6 +143,8 @@ class Config:
     privacy: PrivacySettings
     participation: ParticipationSettings
     runtime: RuntimeSettings
+    given: Mapping[str, Any] = dataclasses.field(compare=False, repr=False)
+    suited: Mapping[str, Any] = dataclasses.field(compare=False, repr=False)
 
     def __post_init__(self) -> None:
         privacy = self.privacy
@@ -176,20 +175,31 @@ class Config:
         for name in given.keys() - FLAGS.keys():
             close = difflib.get_close_matches(name, FLAGS, n=1)
             raise UserError(f"There is no setting {name}." + "".join(f" Try {c}." for c in close))
-        flags = with_earlier_defaults(with_preset(given))
+        flags = with_preset(given)
+        is_given = {name: v is not None or not FLAGS[name].optional for name, v in flags.items()}
+        return cls._of({name: value for name, value in flags.items() if is_given[name]}, {})
+
+    @classmethod
+    def _of(cls, given: Mapping[str, Any], suited: Mapping[str, Any]) -> "Config":
+        flags = overlay(suited, given)
         groups: dict[str, Any] = {
             field: group(**{d.name: flags[d.name] for d in declarations(group) if d.name in flags})
             for field, group in GROUPS.items()
         }
-        return cls(**groups)
+        return cls(**groups, given=given, suited=suited)
+
+    def with_defaults(self, **defaults: Any) -> "Config":
+        """Returns the settings with these defaults. What was given wins, as over a preset."""
+        return self._of(self.given, {**self.suited, **defaults})
+
+    def settled(self) -> "Config":
+        """Returns the same settings, of which no default can change any."""
+        return self._of({**self.given, **self.flags()}, {})
 
     def without_private_aggregator(self) -> "Config":
         """Returns the settings of a run that neither clips nor adds noise."""
-        off: dict[str, Any] = AGGREGATOR_FLAGS | {"epsilon": None, "noise_multiplier": 0.0}
-        off["deployment_epsilon"] = None
-        privacy = dataclasses.replace(self.privacy, **off)
-        runtime = dataclasses.replace(self.runtime, skip_masks=False)
-        return dataclasses.replace(self, privacy=privacy, runtime=runtime)
+        off = AGGREGATOR_FLAGS | {"noise_multiplier": 0.0, "skip_masks": False}
+        return self._of(overlay(self.given, off), self.suited)
 
     @property
     def data_flags(self) -> list[str]:
@@ -203,41 +213,15 @@ class Config:
         return without(flags, Role.SECRET, Role.LAUNCH)
 
 
-GROUPS: dict[str, type[Settings]] = typing.get_type_hints(Config)
-FLAGS = {declared.name: declared for group in GROUPS.values() for declared in declarations(group)}
-# Version 1 wrote each of these into every `flags.txt`, and did not state its version.
-_ALWAYS_IN_VERSION_1 = {
-    name
-    for name, declared in FLAGS.items()
-    if declared.since == 1 and declared.before not in (None, ()) and declared.role != Role.LAUNCH
+GROUPS: dict[str, type[Settings]] = {
+    name: kind for name, kind in typing.get_type_hints(Config).items() if name not in _NOT_GROUPS
 }
+FLAGS = {declared.name: declared for group in GROUPS.values() for declared in declarations(group)}
 
 
 def without(flags: Mapping[str, Any], *roles: Role) -> dict[str, Any]:
     """Returns the flags that have none of these roles."""
     return {name: value for name, value in flags.items() if FLAGS[name].role not in roles}
-
-
-def for_hashing(flags: Mapping[str, Any], *roles: Role) -> dict[str, Any]:
-    """Leaves out these roles, and each later setting that means what version 1 did without it."""
-    return {
-        name: value
-        for name, value in without(flags, Role.INCIDENTAL, *roles).items()
-        if FLAGS[name].since == 1 or value != FLAGS[name].before
-    }
-
-
-def with_version(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Adds `flags_version` to flags that version 1 stored."""
-    is_version_1 = stored.keys() >= _ALWAYS_IN_VERSION_1
-    return ({"flags_version": 1} if is_version_1 else {}) | dict(stored)
-
-
-def with_earlier_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
-    """If `given` is of version 1, fills in each default that has changed or been added since."""
-    if with_version(given).get("flags_version") != 1:
-        return dict(given)
-    return {name: d.before for name, d in FLAGS.items() if d.before != d.default} | dict(given)
 
 
 def with_preset(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,22 +1,18 @@
 """The defaults of the model and of the scaling, which depend on each other and on the data."""
 
 from pathlib import Path
-from typing import Any
 
 from tff_adaptive.config.config import Config
 from tff_adaptive.data.population import Population
-from tff_adaptive.models.origin import read_origin
 from tff_adaptive.models.settings import AUTO, BUILT_IN, FOR_TABLES
 from tff_adaptive.preprocessing.encoding import Encoding, is_table
-from tff_adaptive.store import folder
+from tff_adaptive.store.record import ModelRecord, read_record
 
 
-def initial_origin(config: Config) -> dict[str, Any] | None:
+def initial_record(config: Config) -> ModelRecord | None:
     """Returns what `--initial_model` says of itself, if one of our runs wrote it."""
-    if config.model.initial_model is None:
-        return None
-    path = Path(config.model.initial_model)
-    return read_origin(path / folder.MODEL if path.is_dir() else path)
+    path = config.model.initial_model
+    return None if path is None else read_record(Path(path))
 
 
 def scales_privately(config: Config) -> bool:
@@ -24,7 +20,8 @@ def scales_privately(config: Config) -> bool:
     if config.preprocessing.feature_scaling:
         return config.preprocessing.feature_scaling == "private"
     if config.model.initial_model is not None:
-        earlier = Encoding.from_json((initial_origin(config) or {}).get("encoding"))
+        record = initial_record(config)
+        earlier = Encoding.from_json(record.encoding if record else None)
         is_own = any(column.limit for column in earlier.columns)
     else:
         is_own = config.model.model in (AUTO, *BUILT_IN)

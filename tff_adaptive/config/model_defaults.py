@@ -1,11 +1,9 @@
 """The defaults that differ for the built-in models of tables and text."""
 
-import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
-from tff_adaptive.config.config import Config, with_preset
-from tff_adaptive.config.inputs import initial_origin, model_spec
+from tff_adaptive.config.config import Config
+from tff_adaptive.config.inputs import initial_record, model_spec
 from tff_adaptive.data.population import Population
 from tff_adaptive.models.settings import AUTO, FOR_TABLES
 
@@ -20,39 +18,30 @@ _NGRAM_SGD_RATE, _NGRAM_SERVER_RATE = 0.5, 0.3
 _NGRAM_CLIPPING = {"clipping": "fixed", "clip_norm": 0.4}
 
 
-def with_model_defaults(config: Config, given: Mapping[str, Any], population: Population) -> Config:
+def with_model_defaults(config: Config, population: Population) -> Config:
     """Returns a new run's settings, with what suits its model in place of what was not given."""
     spec = model_spec(config, population)
-    if spec == AUTO:
-        spec = (initial_origin(config) or {}).get("model", AUTO)
-    given = {name: value for name, value in with_preset(given).items() if value is not None}
+    if spec == AUTO and (earlier := initial_record(config)):
+        spec = earlier.model
     is_ngram = spec in ("ngram", "large_ngram") or (spec == AUTO and not config.model.initial_model)
     if spec == FOR_TABLES:
-        defaults = _for_tables(config)
-    elif is_ngram and population.task == "next_token" and config.privacy.is_private:
-        defaults = _for_ngrams(config, given)
-    else:
-        return config
-    groups = {
-        group: dataclasses.replace(
-            getattr(config, group), **{name: values[name] for name in values.keys() - given.keys()}
-        )
-        for group, values in defaults.items()
-    }
-    return dataclasses.replace(config, **groups)
+        return config.with_defaults(**_for_tables(config))
+    if is_ngram and population.task == "next_token" and config.privacy.is_private:
+        return config.with_defaults(**_for_ngrams(config))
+    return config
 
 
-def _for_tables(config: Config) -> dict[str, dict[str, Any]]:
+def _for_tables(config: Config) -> dict[str, Any]:
     client = {"client_learning_rate": _TABLE_SGD_RATE} if config.client.optimizer == "sgd" else {}
-    return {"privacy": {"clip_quantile": _TABLE_CLIP_QUANTILE}, "client": client}
+    return {"clip_quantile": _TABLE_CLIP_QUANTILE, **client}
 
 
-def _for_ngrams(config: Config, given: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    defaults: dict[str, dict[str, Any]] = {"client": dict(_NGRAM_CLIENT)}
+def _for_ngrams(config: Config) -> dict[str, Any]:
+    defaults: dict[str, Any] = dict(_NGRAM_CLIENT)
     if config.client.optimizer == "sgd":
-        defaults["client"]["client_learning_rate"] = _NGRAM_SGD_RATE
+        defaults["client_learning_rate"] = _NGRAM_SGD_RATE
     if config.server.server_optimizer == "momentum":
-        defaults["server"] = {"server_learning_rate": _NGRAM_SERVER_RATE}
-    if given.keys().isdisjoint(("clip_quantile", "clip_learning_rate")):
-        defaults["privacy"] = _NGRAM_CLIPPING
+        defaults["server_learning_rate"] = _NGRAM_SERVER_RATE
+    if config.given.keys().isdisjoint(("clip_quantile", "clip_learning_rate")):
+        defaults |= _NGRAM_CLIPPING
     return defaults

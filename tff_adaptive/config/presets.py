@@ -163,8 +163,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "tff_tutorial": {
         "data": "emnist",
         "classes": "digits",
-        "model": "mlp",
-        "models_version": 1,
+        "model": "uncentred_mlp",
         "algorithm": "fedavg",
         "client_learning_rate": 0.01,
         "batch_size": 32,

@@ -48,13 +48,14 @@ def resumed_config(record: Record, given: Mapping[str, Any]) -> Config:
     seed = config.run.seed
     if seed is not None and seed_secret(seed).hex() != record.secret:
         raise UserError("--seed is not the one that this run was started with. Leave it out.")
-    return config
+    return config.settled()
 
 
 def check_fingerprints(record: Record, found: Mapping[str, str], config: Config) -> None:
     """Refuses data, a model, an algorithm or devices other than those that the run began with."""
     for name, fingerprint in found.items():
-        if fingerprint != record.fingerprints.get(name):
+        if fingerprint != record.fingerprints.get(name, fingerprint):
+            name = name.removesuffix("_outline")
             loss = " or the loss" * (name == "model")
             raise UserError(
                 f"--{name}={config.flags()[name]}{loss} has changed since this run began, so the "

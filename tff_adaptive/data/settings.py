@@ -30,7 +30,6 @@ class DataSettings(Settings):
         "classification",
         "What to predict: one class, numbers, several labels at once, or a text's next token.",
         choices=("classification", "regression", "multilabel", "next_token"),
-        since=2,
         tunable=False,
     )
     classes: str = setting("all", "Keep every class, or only 0 to 9.", choices=("all", "digits"))
@@ -48,10 +47,10 @@ class DataSettings(Settings):
     )
     ignore_columns: tuple[str, ...] = setting((), "Columns that are not features.")
     categorical_columns: tuple[str, ...] = setting(
-        (), "Columns whose numbers stand for categories. Columns of words do anyway.", since=2
+        (), "Columns whose numbers stand for categories. Columns of words do anyway."
     )
     sheet: str | None = setting(
-        None, "The sheet of a workbook to read. By default the one that has labels.", since=2
+        None, "The sheet of a workbook to read. By default the one that has labels."
     )
     decimal_mark: str = setting(
         "auto",
@@ -68,21 +67,19 @@ class DataSettings(Settings):
     )
 
     text_column: str | None = setting(
-        None, "The column that holds the text. Found by its name if not given.", since=2
+        None, "The column that holds the text. Found by its name if not given."
     )
     vocabulary: str = setting(
         "characters",
         "characters (printable ASCII), or a file with one word on each line. It is taken as "
         "public, so do not make it from private text.",
         role=Role.FILE,
-        since=2,
     )
     sequence_length: int | None = setting(
         None,
         "Tokens in an example. For next_token, texts are cut into windows of this length, by "
         "default 80 characters or 20 words. To classify a text, its first so many are used, by "
         "default 256 characters or 64 words.",
-        since=2,
         at_least=1,
         at_most=100_000,
     )
@@ -156,8 +153,6 @@ class DataSettings(Settings):
         2,
         "1 reads data and device files as format version 1 did, which its stored runs need: it "
         "took float arrays for images, for one.",
-        since=2,
-        before=1,
         tunable=False,
         at_least=1,
         at_most=2,

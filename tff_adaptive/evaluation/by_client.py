@@ -37,7 +37,7 @@ def write_clients(
             columns[f"{arm}_{task.client_metric}"] = _by_client(task, clients, scored)
     text = io.StringIO()
     csv.writer(text).writerows([columns, *zip(*columns.values(), strict=True)])
-    files.write_text(path, text.getvalue())
+    files.write_text(path, text.getvalue(), mode=0o600)
 
 
 def comparison(

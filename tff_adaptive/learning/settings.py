@@ -52,14 +52,12 @@ class ClientSettings(Settings):
         (),
         "NAME=VALUE keywords for the algorithm's function. fedprox takes mu, by default 0.01.",
         needs=[_MORE_THAN_AN_OPTIMIZER],
-        since=2,
     )
     client_optimizer: str | None = setting(
         None,
         "The client optimizer of an algorithm that does not bring its own. By default sgd for "
         "fedprox, and otherwise adabound.",
         needs=[_MORE_THAN_AN_OPTIMIZER],
-        since=2,
         choices=tuple(_CLIENT_RATES),
     )
     client_epochs: int = setting(1, "Passes over a client's data.", at_least=1, at_most=10_000)
@@ -70,7 +68,6 @@ class ClientSettings(Settings):
         0,
         "The most examples that a client trains on in a round: a new random subset each time. 0 "
         "is all of them. It is public, and keeps large clients from setting a round's time.",
-        since=2,
         at_least=0,
     )
     client_learning_rate: float | None = setting(
@@ -85,7 +82,6 @@ class ClientSettings(Settings):
         at_least=0,
         below=1,
         needs=[_ADABOUND],
-        since=2,
     )
     final_learning_rate: float = setting(
         0.2, "The SGD rate on which AdaBound's bounds converge.", **_RATE, needs=[_ADABOUND]
@@ -214,7 +210,6 @@ class ServerSettings(Settings):
         "keeps the exact ones. 0 sends them as they are.",
         at_least=0,
         at_most=16,
-        since=2,
     )
     frozen_weights: str = setting(
         "auto",
@@ -223,8 +218,6 @@ class ServerSettings(Settings):
         "model without --initial_model, and otherwise once.",
         choices=("auto", "shipped", "once", "every_round"),
         tunable=False,
-        since=2,
-        before="every_round",
     )
 
     def __post_init__(self) -> None:

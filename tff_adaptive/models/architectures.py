@@ -13,13 +13,13 @@ Shape = tuple[int, ...]
 _CENTRING = "centre_pixels"
 
 
-def mlp(input_shape: Shape, num_classes: int) -> tf.keras.Model:
+def uncentred_mlp(input_shape: Shape, num_classes: int) -> tf.keras.Model:
     """Two hidden layers of 200 units on the raw input, as in TFF's tutorials."""
     return _mlp([layers.Input(input_shape)], num_classes)
 
 
 def centred_mlp(input_shape: Shape, num_classes: int) -> tf.keras.Model:
-    """`mlp` on centred pixels.
+    """`uncentred_mlp` on centred pixels, which is what `--model=mlp` gives for images.
 
     Noise on a first-layer weight counts in proportion to its input, so a white background of ones
     would collect the most noise and tell the least.

@@ -19,12 +19,12 @@ def weights_sha256(weights: Iterable[np.ndarray]) -> str:
     return digest.hexdigest()
 
 
-def version_1_sha256(
+def outline_sha256(
     model: tf.keras.Model, input_shape: tuple[int, ...], loss: Callable[[Any, Any], Any]
 ) -> str:
-    """Returns the hash by which format version 1 knew a model and its loss.
+    """Returns a weak hash of a model and its loss, which skips most attributes of ops.
 
-    It skips most attributes of ops, so it serves only to check a run of that version on resuming.
+    It serves only to check, on resuming, a stored run whose record has no better one.
     """
 
     def run(x: tf.Tensor, y: tf.Tensor) -> Any:

@@ -43,6 +43,8 @@ def find_builder(spec: str, task: Task, input_shape: tuple[int, ...]) -> Builder
         return lambda shape, outputs: tf.keras.Sequential(
             [tf.keras.Input(shape), layer, getattr(architectures, spec)(image, outputs)]
         )
+    if spec == "mlp":
+        return architectures.uncentred_mlp
     if spec in BUILT_IN:
         return getattr(architectures, spec)
     return user_code.find_function("model", spec)

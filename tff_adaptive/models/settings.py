@@ -3,14 +3,14 @@
 import dataclasses
 
 from tff_adaptive.errors import UserError
-from tff_adaptive.settings import Role, Settings, setting
+from tff_adaptive.settings import Role, Settings, only_with, setting
 from tff_adaptive.user_code import names_a_function
 
 AUTO = "auto"
 FOR_TABLES = "additive"
 FOR_TEXT = ("ngram", "large_ngram", "lstm")
 FOR_IMAGES = ("fixed_cnn", "small_cnn", "normalized_cnn", "cnn", "colour_cnn")
-BUILT_IN = (*FOR_IMAGES, "cnn_1d", "mlp", FOR_TABLES, *FOR_TEXT)
+BUILT_IN = (*FOR_IMAGES, "cnn_1d", "mlp", "uncentred_mlp", FOR_TABLES, *FOR_TEXT)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,34 +27,36 @@ class ModelSettings(Settings):
         "rest.",
         role=Role.FILE,
     )
-    models_version: int = setting(
-        2,
-        "1 builds the models for images as format version 1 did: mlp does not centre the pixels, "
-        "and is also auto's choice for colour images.",
-        since=2,
-        before=1,
-        at_least=1,
-        at_most=2,
-    )
     initial_model: str | None = setting(
         None,
         "A Keras file, a SavedModel or a run's folder whose weights to start from. The last "
         "layer starts anew if the classes differ.",
         role=Role.FILE,
     )
+    initial_model_clients: str = setting(
+        "same",
+        "Whether --initial_model was trained on these people (same), so that its runs' epsilon is "
+        "composed with this one's, or only on others.",
+        choices=("same", "other"),
+        role=Role.OUTPUT,
+        tunable=False,
+        needs=[only_with("initial_model")],
+    )
     loss: str | None = setting(
         None,
         "The name of a Keras loss, or file.py:function for a function(labels, logits) or one that "
         "returns a Keras loss. By default the task's own.",
         role=Role.FILE,
-        since=2,
     )
     metrics: tuple[str, ...] = setting(
         (),
         "More metrics to report, each written like --loss.",
         role=Role.OUTPUT,
-        since=2,
     )
+
+    @property
+    def starts_from_these_clients(self) -> bool:
+        return self.initial_model_clients == "same"
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,11 @@ import tensorflow as tf
 
 from tff_adaptive.errors import UserError
 from tff_adaptive.files import replacing
-from tff_adaptive.models.origin import write_origin
 from tff_adaptive.models.portable import make_portable
 
 
-def save(model: tf.keras.Model, path: Path, origin: Mapping[str, Any]) -> None:
-    """Writes the model, with `origin` inside it, in one step."""
+def save(model: tf.keras.Model, path: Path, members: Mapping[str, str]) -> None:
+    """Writes the model, with more `members` in its zip archive, in one step."""
     with replacing(path) as temporary:
         try:
             with warnings.catch_warnings():
@@ -28,7 +28,9 @@ def save(model: tf.keras.Model, path: Path, origin: Mapping[str, Any]) -> None:
                 + _first_line(error)
             ) from error
         make_portable(temporary)
-        write_origin(temporary, origin)
+        with zipfile.ZipFile(temporary, "a") as archive:
+            for name, text in members.items():
+                archive.writestr(name, text)
 
 
 def load(path: Path, beside: object = None) -> tf.keras.Model:

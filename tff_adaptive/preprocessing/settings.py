@@ -19,32 +19,26 @@ class PreprocessingSettings(Settings):
         "to epsilon. It is the default for a built-in model, unless --feature_offset or "
         "--feature_scale is given or --noise_at is not the server.",
         choices=("private", "none"),
-        since=2,
-        before="none",
     )
     gap_markers: str | None = setting(
         None,
         "all gives every column a second input that marks its gaps. It is the default with private "
         "scaling.",
         choices=("all", "none"),
-        since=2,
     )
     categories: tuple[str, ...] = setting(
         (),
         "Public lists of categories, each written COLUMN=a|b|c. They cost no privacy. Other "
         "columns keep the categories that enough clients have.",
-        since=2,
     )
     target_offset: tuple[str, ...] = setting(
         (),
         "A public constant to subtract from a regression's targets, or one for each.",
-        since=2,
         needs=[_REGRESSION],
     )
     target_scale: tuple[str, ...] = setting(
         (),
         "A public constant to divide the targets by, after --target_offset, or one for each.",
-        since=2,
         needs=[_REGRESSION],
     )
     preprocessing_share: float | None = setting(
@@ -53,7 +47,6 @@ class PreprocessingSettings(Settings):
         "2% to 50%, and grows with more columns, fewer clients and a smaller epsilon.",
         at_least=1e-4,
         at_most=0.9,
-        since=2,
         needs=[not_with("noise_multiplier", 0)],
     )
 

@@ -11,10 +11,8 @@ from tff_adaptive.privacy.accounting import Charge
 # Set in an earlier plan whose clients held this run's examples, but divided otherwise. One client
 # of this run was then part of many, and that plan's epsilon says nothing of it.
 REGROUPED = "regrouped"
-# In an earlier plan: how many of its first rounds had version 1's Gaussian noise.
+# In an earlier plan: how many of its first rounds had the first release's flawed sampler.
 OLD_NOISE_ROUNDS = "old_noise_rounds"
-# Set in an earlier plan whose noise was derived from a seed that the user gave.
-SEEDED = "seeded"
 
 
 def composed_epsilon(
@@ -45,9 +43,6 @@ def _released(stored: Mapping[str, Any]) -> bool:
 
 
 def _restored(stored: Mapping[str, Any]) -> AccountedPlan:
-    fields = {
-        name: stored[name]
-        for name in stored.keys() - {OLD_NOISE_ROUNDS, SEEDED, "tight_accounting"}
-    }
+    fields = {name: stored[name] for name in stored.keys() - {OLD_NOISE_ROUNDS}}
     fields["rounds"] = max(stored["rounds"], 1)
     return design.completed(AccountedPlan(**fields))

@@ -109,7 +109,6 @@ class PrivacySettings(Settings):
         "partly cancels over the rounds. banded needs --sampling=cyclic or min_separation, and blt "
         "needs min_separation.",
         choices=tuple(catalog.MECHANISMS),
-        since=2,
         needs=[_PRIVACY],
     )
     bands: int | None = setting(
@@ -118,7 +117,6 @@ class PrivacySettings(Settings):
         "copy of the model. By default, the number up to 64 with the least expected error.",
         at_least=1,
         at_most=2048,
-        since=2,
         needs=[_BANDS],
     )
     min_separation: int | None = setting(
@@ -126,7 +124,6 @@ class PrivacySettings(Settings):
         "A client's participations are at least this many rounds apart; 1 allows consecutive "
         "rounds. By default, the population over --clients_per_round, rounded down.",
         at_least=1,
-        since=2,
         needs=[_MIN_SEPARATION],
     )
     max_participations: int | None = setting(
@@ -134,7 +131,6 @@ class PrivacySettings(Settings):
         "The most rounds in which one client takes part. By default, the fewest that fill every "
         "cohort.",
         at_least=1,
-        since=2,
         needs=[_MIN_SEPARATION],
     )
     noise_at: str = setting(
@@ -175,7 +171,6 @@ class PrivacySettings(Settings):
         "that the deployment would have with the same noise on its mean update.",
         at_least=1,
         tunable=False,
-        since=2,
         needs=[_PRIVACY],
     )
     deployment_cohort: int | None = setting(
@@ -183,7 +178,6 @@ class PrivacySettings(Settings):
         "How many clients that deployment samples in a round.",
         at_least=1,
         tunable=False,
-        since=2,
         needs=[_PRIVACY],
     )
     deployment_epsilon: float | None = setting(
@@ -192,7 +186,6 @@ class PrivacySettings(Settings):
         "this budget. The run's own epsilon is then much larger, and is reported as it is.",
         above=0,
         tunable=False,
-        since=2,
     )
 
     def __post_init__(self) -> None:
@@ -333,7 +326,6 @@ class PlanSizes(Settings):
         "not affect whether the guarantee holds.",
         at_least=0,
         below=1,
-        since=2,
     )
 
     def __post_init__(self) -> None:

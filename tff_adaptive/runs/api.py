@@ -6,10 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tff_adaptive.config import resuming
 from tff_adaptive.config.config import Config
-from tff_adaptive.config.inputs import initial_origin
-from tff_adaptive.config.model_defaults import with_model_defaults
+from tff_adaptive.config.inputs import initial_record
+from tff_adaptive.config.resolve import resolve
 from tff_adaptive.console import Console
 from tff_adaptive.data.load import load_population
 from tff_adaptive.data.population import Population
@@ -72,12 +71,14 @@ def train_with(
     verbose: bool = True,
     after_imports: Callable[[], None] = lambda: None,
     known_to_save: bool = False,
+    is_trial: bool = False,
 ) -> Result:
     """Does `train`, and asks `load` for the data that the flags name.
 
     So a caller that already holds the data need not read it again, and flags.txt still names it.
     `typed` are the flags to warn about if they have no effect. By default that is all of them.
     With `known_to_save`, the model is not saved once before training to see that it can be.
+    `is_trial` says that a sweep chose the seed.
     """
     given, population, objects = without_objects(flags)
     # A resumed run is checked against its stored settings, not against the defaults.
@@ -85,19 +86,11 @@ def train_with(
     config = Config.from_flags(run_flags if given.get("resume") else given)
     console = Console(verbose)
     with contextlib.ExitStack() as stack:
-        if config.run.output_dir is None:
-            path = folder.new_folder(Path("runs"))
-            stack.callback(remove_if_empty, path)
-        else:
-            path = Path(config.run.output_dir).expanduser()
+        path = stack.enter_context(folder.chosen(config.run.output_dir))
         record = stack.enter_context(folder.claim(path, config.run.resume))
         if record is None and config.run.resume:
             console.say(f"{path} holds no run yet, so one starts from the beginning.")
-        config = resuming.resumed_config(record, given) if record else Config.from_flags(given)
-        if population is None:
-            population = _load_for_model(load, config)
-        if record is None:
-            config = with_model_defaults(config, given, population)
+        config, population = resolve(given, loader(load, population), record)
 
         # TensorFlow takes seconds to load, so every mistake that can be is caught above.
         from tff_adaptive.runs import messages, setup
@@ -107,7 +100,7 @@ def train_with(
 
         after_imports()
         prepare(config.runtime)
-        ready = setup.set_up(config, population, setup.Code(**objects), record)
+        ready = setup.set_up(config, population, setup.Code(**objects, is_trial=is_trial), record)
         warnings = messages.unused_flags(ready, flags if typed is None else typed)
         for line in (*warnings, *messages.introduction(ready, path)):
             console.say(line)
@@ -117,22 +110,28 @@ def train_with(
         if not known_to_save:
             loop.try_saving()
         summary = loop.run(callback)
-    for line in messages.conclusion(ready.task, summary, path):
+    for line in messages.conclusion(ready, summary, path):
         console.say(line)
     return Result(summary, path, ready.model)
 
 
+def loader(
+    load: Callable[[DataSettings], Population], population: Population | None
+) -> Callable[[Config], Population]:
+    """Returns what `resolve` takes, for a `population` from Python or else for `--data`."""
+    return lambda config: _load_for_model(load, config) if population is None else population
+
+
 def _load_for_model(load: Callable[[DataSettings], Population], config: Config) -> Population:
     """Loads the data with the columns of `--initial_model`, if there is one, in their order."""
-    if config.model.initial_model is None or config.data.reading_version == 1:
+    record = initial_record(config)
+    if record is None or config.data.reading_version == 1:
         return load(config.data)
-    origin = initial_origin(config) or {}
-    columns = columns_of(origin) | {"vocabulary": ()}
+    columns = columns_of(record) | {"vocabulary": ()}
     if columns["feature_names"] or columns["categorical"]:
         return population_of(config.data, **columns)
     population = load(config.data)
-    took_images = origin.get("format_version") == 1 and len(origin["input_shape"]) == 3
-    if took_images and not population.has_images:
+    if not record.reading and len(record.input_shape) == 3 and not population.has_images:
         warn(
             "The initial model was trained on images, and this data is read as features. "
             "--reading_version=1 reads it as the model's own run did."
@@ -185,8 +184,3 @@ def without_objects(
         if names := [metric for metric in metrics if isinstance(metric, str)]:
             given["metrics"] = names
     return given, population, objects
-
-
-def remove_if_empty(path: Path) -> None:
-    with contextlib.suppress(OSError):
-        path.rmdir()

@@ -15,12 +15,12 @@ from tff_adaptive.evaluation.personalization import Personalized, personalize
 from tff_adaptive.evaluation.settings import PersonalizationSettings
 from tff_adaptive.models import loading
 from tff_adaptive.models.fresh import fresh_weights
-from tff_adaptive.models.origin import read_origin
 from tff_adaptive.models.settings import AUTO
 from tff_adaptive.preprocessing.encoding import Encoding
 from tff_adaptive.problems import warn
 from tff_adaptive.runs.starting_model import load_model, stored_task, task_of
-from tff_adaptive.store import folder, logs
+from tff_adaptive.store import layout, logs
+from tff_adaptive.store.record import read_record
 from tff_adaptive.tables.names import listed
 from tff_adaptive.tasks.objectives import loss_for
 from tff_adaptive.tasks.task import Task
@@ -40,15 +40,15 @@ def assess(
     `spec` is a `--model` value that builds the layers, if the file's own will not do. Returns the
     report, and the same as lines for a terminal.
     """
-    origin = read_origin(file) or {}
-    population = Encoding.from_json(origin.get("encoding")).applied(population)
+    record = read_record(file)
+    population = Encoding.from_json(record.encoding if record else None).applied(population)
     shape, columns = population.input_shape, population.feature_names
-    if tuple(origin.get("input_shape", shape)) != shape:
+    if record and record.input_shape != shape:
         raise UserError(
-            f"The model takes examples of shape {tuple(origin['input_shape'])}, and --data has "
+            f"The model takes examples of shape {record.input_shape}, and --data has "
             f"{shape}. See --image_shape."
         )
-    task = stored_task(origin) if origin else task_of(population)
+    task = stored_task(record) if record else task_of(population)
     clients = _split(population, split)
     if population.task != task.name:
         raise UserError(f"The model is for --task={task.name}, not {population.task}.")
@@ -72,19 +72,21 @@ def assess(
         train = population.train
         if population.class_names != task.names:
             train = _renumbered(train, population.class_names, task.names)
-        own = _personalized(model, origin, builder, train, clients, personal)
+        own = _personalized(
+            model, record.model if record else AUTO, builder, train, clients, personal
+        )
         report |= logs.plain(by_client.comparison(task, clients, scores, own, personal))
-    out.mkdir(parents=True, exist_ok=True)
+    out.mkdir(0o700, parents=True, exist_ok=True)
     by_client.write_clients(out / by_client.CLIENTS, task, clients, scores, own)
     plots = task.plot(clients.y, scores.by_example, out)
-    folder.write_json(out / "evaluation.json", report)
+    layout.write_json(out / "evaluation.json", report, mode=0o600)
     written = f"Wrote {', '.join(['evaluation.json', by_client.CLIENTS, *plots])} in {out}"
     return report, [*_describe(task, report), written]
 
 
 def _personalized(
     model: WiredModel,
-    origin: Mapping[str, Any],
+    spec: str,
     builder: loading.Builder | None,
     train: Clients,
     scored: Clients,
@@ -93,7 +95,7 @@ def _personalized(
     task, shape = model.task, model.input_shape
 
     def build() -> Any:
-        function = builder or loading.find_builder(origin["model"], task, shape)
+        function = builder or loading.find_builder(spec, task, shape)
         return function(shape, len(task.names))
 
     fresh = fresh_weights(model, build)

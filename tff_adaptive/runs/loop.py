@@ -21,7 +21,7 @@ from tff_adaptive.runs import outputs
 from tff_adaptive.runs.noise_check import NoiseWatch
 from tff_adaptive.runs.setup import Setup
 from tff_adaptive.runs.trainer import Trainer
-from tff_adaptive.store import checkpoints, folder, logs
+from tff_adaptive.store import checkpoints, layout, logs
 from tff_adaptive.store.board import Board
 from tff_adaptive.store.checkpoints import Progress
 
@@ -58,11 +58,11 @@ class Loop:
             resuming.check_first_weights(setup.record, weights_sha256(setup.model.get_weights()))
         outputs.write_beginning(path, setup)
         if done < plan.rounds:
-            (path / folder.SUMMARY).unlink(missing_ok=True)
-        self._metrics = logs.RoundLog(path / folder.METRICS, done)
+            (path / layout.SUMMARY).unlink(missing_ok=True)
+        self._metrics = logs.RoundLog(path / layout.METRICS, done)
         self._fates = None
         if not setup.config.participation.ideal:
-            self._fates = logs.RoundLog(path / outputs.PARTICIPATION_LOG, done)
+            self._fates = logs.RoundLog(path / layout.PARTICIPATION, done)
         for log in filter(None, (self._metrics, self._fates)):
             if log.missing:
                 console.say(
@@ -70,12 +70,12 @@ class Loop:
                     "curves will have a gap. The model and its epsilon are not affected."
                 )
         earlier = logs.read_log(self._metrics.path)
-        self._board = Board(path / folder.TENSORBOARD, setup.record.flags, plan.is_private, earlier)
+        self._board = Board(path / layout.TENSORBOARD, setup.record.flags, plan.is_private, earlier)
         _assign(setup.model, self._progress)  # Features come from the checkpoint's frozen weights.
 
     def try_saving(self) -> None:
         """A model that cannot be saved should fail now, not after training."""
-        if not (self._path / folder.MODEL).exists():
+        if not (self._path / layout.MODEL).exists():
             self._export()
 
     def run(self, callback: Callback | None) -> dict[str, Any]:

@@ -11,11 +11,11 @@ from tff_adaptive.config.config import AGGREGATOR_FLAGS, DEFAULT_COHORT
 from tff_adaptive.errors import UserError
 from tff_adaptive.learning.settings import short_name
 from tff_adaptive.privacy.report import format_epsilon, opening_lines
+from tff_adaptive.privacy.sharing import verdict
 from tff_adaptive.runs import noise_check
-from tff_adaptive.runs.outputs import total_epsilon
+from tff_adaptive.runs.outputs import not_safe_because, total_epsilon
 from tff_adaptive.runs.setup import Setup
-from tff_adaptive.store import folder
-from tff_adaptive.tasks.task import Task
+from tff_adaptive.store import layout
 from tff_adaptive.user_code import FROM_PYTHON
 from tff_adaptive.wording import counted, tensorboard_command
 
@@ -76,7 +76,7 @@ def introduction(ready: Setup, path: Path) -> list[str]:
         total = format_epsilon(total_epsilon(ready, plan.rounds))
         lines.append(f"With the runs that made --initial_model, epsilon comes to {total}.")
     everyone = plan.clients_per_round == plan.population
-    if plan.is_private and everyone and ready.config.run.clients_per_round is None:
+    if plan.is_private and everyone and "clients_per_round" not in ready.config.given:
         lines.append(
             f"Every round takes all {plan.population:,} clients, since the population is no larger "
             f"than the default cohort of {DEFAULT_COHORT}. Sampling then gives no privacy "
@@ -106,14 +106,15 @@ def introduction(ready: Setup, path: Path) -> list[str]:
     ]
 
 
-def conclusion(task: Task, summary: Mapping[str, Any], path: Path) -> list[str]:
+def conclusion(ready: Setup, summary: Mapping[str, Any], path: Path) -> list[str]:
     test = {k.removeprefix("test_"): v for k, v in summary.items() if k.startswith("test_")}
-    score = f"Test {task.describe_scores(test)}" if test else "No test data"
+    score = f"Test {ready.task.describe_scores(test)}" if test else "No test data"
     privacy = "without a privacy guarantee"
     if summary["epsilon"] is not None:
         privacy = f"at epsilon {summary['epsilon']}, delta {summary['delta']:g}"
     return [
         f"{score}, {privacy}, after {counted(summary['rounds'], 'round')}.",
-        f"The model is {path / folder.MODEL}, and {folder.PRIVACY} beside it states the guarantee.",
+        f"The model is {path / layout.MODEL}, and {layout.PRIVACY} beside it states the guarantee.",
+        verdict(not_safe_because(ready, summary["rounds"])),
         f"Curves: {tensorboard_command(path)}",
     ]

@@ -1,6 +1,7 @@
 """What a run leaves in its folder, beside its logs and checkpoints."""
 
 import importlib.metadata
+import math
 import platform
 import statistics
 from pathlib import Path
@@ -9,19 +10,21 @@ from typing import Any
 import numpy as np
 
 import tff_adaptive
+from tff_adaptive.config.flag_files import write_flags
 from tff_adaptive.evaluation.evaluator import Scores, spread_over_clients
 from tff_adaptive.files import write_text
 from tff_adaptive.learning.settings import short_name
 from tff_adaptive.models import fingerprint, storage
 from tff_adaptive.participation.fairness import fairness_markdown, fairness_table
-from tff_adaptive.privacy.lineage import OLD_NOISE_ROUNDS, SEEDED
+from tff_adaptive.privacy.lineage import OLD_NOISE_ROUNDS
 from tff_adaptive.privacy.report import privacy_report
+from tff_adaptive.privacy.sharing import Reason
 from tff_adaptive.privacy.summary import as_charged
 from tff_adaptive.runs.setup import Setup
-from tff_adaptive.store import folder, logs
+from tff_adaptive.store import folder, layout, logs
 from tff_adaptive.store.checkpoints import Progress
+from tff_adaptive.store.record import ModelRecord
 
-PARTICIPATION_LOG = "participation.jsonl"
 _LIBRARIES = ("tensorflow", "tensorflow-federated", "tensorflow-privacy", "dp-accounting", "numpy")
 
 
@@ -37,21 +40,21 @@ def write_beginning(path: Path, setup: Setup) -> None:
         flags |= {"rounds": plan.rounds, "megabytes": None}
     elif record.budget is not None:
         flags = flags | {"epsilon": record.budget, "rounds": flags["rounds"] and plan.rounds}
-    folder.write_flags(path, flags)
-    if not (path / folder.CLIENT_IDS).exists():
+    write_flags(path, flags)
+    if not (path / layout.CLIENT_IDS).exists():
         clients = setup.start.lineage.with_run(setup.division)
-        folder.write_json(path / folder.CLIENT_IDS, clients, mode=0o600)
+        layout.write_json(path / layout.CLIENT_IDS, clients, mode=0o600)
 
 
 def write_model(path: Path, setup: Setup, rounds: int, old_noise_rounds: int = 0) -> None:
     """Writes the model as it stands, after the report, which thus never understates epsilon."""
     population, plan, record = setup.population, setup.schedule.plan, setup.record
     lineage = setup.start.lineage
+    reasons = not_safe_because(setup, rounds)
     report = privacy_report(
         plan,
         rounds,
-        seeded=record.seeded,
-        simulated_clients=population.simulated_clients,
+        not_safe_because=reasons,
         notes=setup.notes,
         initial_model=setup.config.model.initial_model,
         earlier_plans=record.earlier_plans,
@@ -59,26 +62,24 @@ def write_model(path: Path, setup: Setup, rounds: int, old_noise_rounds: int = 0
         old_noise_rounds=old_noise_rounds,
         masks_skipped=setup.config.runtime.skip_masks,
     )
-    write_text(path / folder.PRIVACY, report)
+    write_text(path / layout.PRIVACY, report)
     own_plan = plan.describe(rounds) | {OLD_NOISE_ROUNDS: old_noise_rounds}
-    if record.seeded:
-        own_plan[SEEDED] = True
-    origin = {
-        "format_version": folder.FORMAT_VERSION,
-        "model": setup.start.spec,
-        "input_shape": population.input_shape,
-        "class_names": population.class_names,
-        "feature_names": setup.prepared.feature_names,
-        "reading": population.reading,
-        "encoding": setup.prepared.encoding.as_json(),
-        "vocabulary": population.vocabulary,
-        "task": setup.task.name,
-        "finished": rounds == plan.rounds,
-        "privacy_plans": [*(record.earlier_plans or lineage.plans), own_plan],
-        "simulated_clients": population.simulated_clients or lineage.any_simulated,
-        "from_elsewhere": lineage.from_elsewhere,
-    }
-    storage.save(setup.model, path / folder.MODEL, origin)
+    made = ModelRecord(
+        model=setup.start.spec,
+        task=setup.task.name,
+        input_shape=population.input_shape,
+        class_names=population.class_names,
+        feature_names=setup.prepared.feature_names,
+        reading=population.reading,
+        encoding=setup.prepared.encoding.as_json(),
+        vocabulary=population.vocabulary,
+        finished=rounds == plan.rounds,
+        privacy_plans=(*(record.earlier_plans or lineage.plans), own_plan),
+        not_safe_because=reasons,
+        simulated_clients=population.simulated_clients or lineage.any_simulated,
+        from_elsewhere=lineage.from_elsewhere,
+    )
+    storage.save(setup.model, path / layout.MODEL, made.as_members())
 
 
 def write_summary(
@@ -86,17 +87,18 @@ def write_summary(
 ) -> dict[str, Any]:
     """Writes `summary.json`, whose presence says that the run has finished."""
     plan, record, population = setup.schedule.plan, setup.record, setup.population
-    summary: dict[str, Any] = {"format_version": folder.FORMAT_VERSION}
+    summary: dict[str, Any] = {"format_version": layout.FORMAT_VERSION}
     for split, scored in scores.items():
         spread = spread_over_clients(setup.task, population.splits[split], scored)
         summary |= {f"{split}_{name}": value for name, value in scored.metrics.items()}
         summary[f"{split}_worst_tenth_{setup.task.client_metric}"] = spread["worst_tenth"]
-    seconds = [line["seconds"] for line in logs.read_log(path / folder.METRICS)]
+    seconds = [line["seconds"] for line in logs.read_log(path / layout.METRICS)]
     summary |= {
         "epsilon": total_epsilon(setup, progress.round),
         "epsilon_of_this_run": plan.epsilon_after(progress.round),
         "epsilon_against_server": plan.epsilon_against_server(progress.round, keyed=True),
         "delta": plan.delta,
+        "safe_to_share": not not_safe_because(setup, progress.round),
         "accountant": plan.accountant_used if plan.is_private else None,
         "task": setup.task.name,
         "main_metric": setup.task.metric,
@@ -124,7 +126,7 @@ def write_summary(
     if not setup.config.participation.ideal:
         summary["fairness"] = _write_fairness(path, setup, scores.get("test"))
     summary = logs.plain(summary)
-    folder.write_json(path / folder.SUMMARY, summary)
+    layout.write_json(path / layout.SUMMARY, summary, mode=0o600)
     return summary
 
 
@@ -134,11 +136,24 @@ def total_epsilon(setup: Setup, rounds: int) -> float | None:
     return plan.epsilon_with(earlier, rounds)[0] if earlier else plan.epsilon_after(rounds)
 
 
+def not_safe_because(setup: Setup, rounds: int) -> tuple[Reason, ...]:
+    """Returns every reason why the model of so many rounds is not safe to share."""
+    reasons = [Reason[name] for name in setup.record.not_safe_because]
+    epsilon = total_epsilon(setup, rounds)
+    if not setup.schedule.plan.is_private:
+        reasons.append(Reason.NO_NOISE)
+    elif epsilon is None:
+        reasons.append(Reason.NO_EPSILON)
+    elif math.isinf(epsilon):
+        reasons.append(Reason.UNBOUNDED)
+    return tuple(reasons)
+
+
 def _write_fairness(path: Path, setup: Setup, test: Scores | None) -> dict[str, Any]:
     population = setup.population
     ids = population.train.ids
     counts = {name: np.zeros(len(ids), np.int64) for name in ("asked", "reported")}
-    for line in logs.read_log(path / PARTICIPATION_LOG):
+    for line in logs.read_log(path / layout.PARTICIPATION):
         for name, count in counts.items():
             count[np.searchsorted(ids, line[name])] += 1
     if test is not None and "correct" in test.by_example:
@@ -148,5 +163,5 @@ def _write_fairness(path: Path, setup: Setup, test: Scores | None) -> dict[str, 
             counts[name] = np.zeros(len(ids), np.int64)
             counts[name][trained] = values[tested]
     table = fairness_table(setup.schedule.fleet, **counts)
-    write_text(path / "participation.md", fairness_markdown(table))
+    write_text(path / "participation.md", fairness_markdown(table), mode=0o600)
     return table

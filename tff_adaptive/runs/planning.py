@@ -7,7 +7,7 @@ from typing import Any
 
 from tff_adaptive.aggregation.encoding import upload_bytes_per_client
 from tff_adaptive.config import resuming
-from tff_adaptive.config.config import DEFAULT_COHORT, Config
+from tff_adaptive.config.config import Config
 from tff_adaptive.data.population import Population
 from tff_adaptive.errors import UserError
 from tff_adaptive.participation.fleet import Fleet, Work
@@ -55,7 +55,7 @@ def make_schedule(
       preprocessing: The plan's keywords that charge for private preprocessing.
     """
     size, quorum = len(population.train), config.participation.quorum
-    cohort = config.run.clients_per_round or min(DEFAULT_COHORT, size)
+    cohort = config.run.clients_per_round
     sizes: dict[str, Any] = {"population": size, "clients_per_round": cohort, "quorum": quorum}
 
     def draft(**more: Any) -> PrivacyPlan:

@@ -14,11 +14,11 @@ from tff_adaptive.data.inputs import Inputs
 from tff_adaptive.data.settings import READING
 from tff_adaptive.errors import UserError
 from tff_adaptive.files import replacing
-from tff_adaptive.models.origin import read_origin
 from tff_adaptive.models.settings import AUTO
 from tff_adaptive.preprocessing.encoding import Encoding
 from tff_adaptive.problems import warn
-from tff_adaptive.store import folder
+from tff_adaptive.store import layout
+from tff_adaptive.store.record import ModelRecord, read_record
 from tff_adaptive.tables import numerals
 from tff_adaptive.tables.names import listed
 from tff_adaptive.text_tables import as_spreadsheet_text
@@ -45,12 +45,12 @@ def predict(
     Raises:
       ValueError: For a run or data that cannot be used.
     """
-    file, origin = _trained_model(Path(run_dir).expanduser())
-    encoding, shape = Encoding.from_json(origin.get("encoding")), tuple(origin["input_shape"])
+    file, record = _trained_model(Path(run_dir).expanduser())
+    encoding, shape = Encoding.from_json(record.encoding), record.input_shape
     inputs = Inputs(
-        interchange.data_settings(_reading(file, origin) | settings),
+        interchange.data_settings(_reading(file, record) | settings),
         labelled=False,
-        **columns_of(origin),
+        **columns_of(record),
     )
     read = unlabelled.read(data, inputs)
     for note in read.notes:
@@ -70,7 +70,7 @@ def predict(
     from tff_adaptive.runs.starting_model import load_model, stored_task
     from tff_adaptive.tasks.wiring import wire
 
-    task, columns = stored_task(origin), encoding.input_names or origin.get("feature_names", ())
+    task, columns = stored_task(record), encoding.input_names or record.feature_names
     builder = model if callable(model) else None
     if builder is None and model != AUTO:
         builder = loading.find_builder(model, task, shape)
@@ -80,56 +80,54 @@ def predict(
     return found | ({"file": np.array(read.files)} if read.files else {})
 
 
-def columns_of(origin: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the keywords with which data is read for the model that `origin` describes."""
+def columns_of(record: ModelRecord | None) -> dict[str, Any]:
+    """Returns the keywords with which data is read for the model that `record` describes."""
     return {
-        "feature_names": origin.get("feature_names", ()),
-        "categorical": Encoding.from_json(origin.get("encoding")).categorical if origin else None,
-        "vocabulary": origin.get("vocabulary", ()),
+        "feature_names": record.feature_names if record else (),
+        "categorical": Encoding.from_json(record.encoding).categorical if record else None,
+        "vocabulary": record.vocabulary if record else (),
     }
 
 
-def _trained_model(path: Path) -> tuple[Path, dict[str, Any]]:
-    file = path if path.is_file() else path / folder.MODEL
+def _trained_model(path: Path) -> tuple[Path, ModelRecord]:
+    file = path if path.is_file() else path / layout.MODEL
     if not file.is_file():
-        raise UserError(f"--run_dir={path} holds no {folder.MODEL}. Give the folder of a run.")
-    origin = read_origin(file)
-    if not origin:
+        raise UserError(f"--run_dir={path} holds no {layout.MODEL}. Give the folder of a run.")
+    record = read_record(file)
+    if not record:
         raise UserError(f"{file} was not written by a run, so it does not say what it takes.")
-    folder.check_version(origin.get("format_version"), file)
-    rounds = origin["privacy_plans"][-1]["rounds"]
-    if not rounds:
+    if not record.rounds:
         raise UserError(f"{file} is untrained. Finish its run with train --resume.")
-    if not origin.get("finished", True):
-        warn(f"The run is unfinished, and its model is that of round {rounds}.")
-    return file, origin
+    if not record.finished:
+        warn(f"The run is unfinished, and its model is that of round {record.rounds}.")
+    return file, record
 
 
-def _reading(file: Path, origin: Mapping[str, Any]) -> dict[str, Any]:
+def _reading(file: Path, record: ModelRecord) -> dict[str, Any]:
     """Returns the data flags that turn raw data into what the model was trained on."""
-    shape = origin["input_shape"]
-    flags = dict(origin.get("reading") or _reading_of_version_1(file.parent))
+    shape = record.input_shape
+    flags = dict(record.reading or _reading_of_version_1(file.parent))
     if flags.pop("has_images", len(shape) == 3):
         flags["image_shape"] = shape
-    elif origin.get("vocabulary"):
+    elif record.vocabulary:
         flags["sequence_length"] = shape[0]
-    return flags | {"task": origin.get("task", "classification")}
+    return flags | {"task": record.task}
 
 
 def _reading_of_version_1(run: Path) -> dict[str, Any]:
     """Version 1 kept these only in `flags.txt`, and what it did with dark images in the report."""
     flags: dict[str, Any] = {"reading_version": 1}
-    if not (run / folder.FLAGS).is_file():
+    if not (run / layout.FLAGS).is_file():
         warn(
-            f"There is no {folder.FLAGS} beside the model. If its run had --feature_offset, "
+            f"There is no {layout.FLAGS} beside the model. If its run had --feature_offset, "
             "--feature_scale or flags for images, give them again."
         )
         return flags
-    for line in (run / folder.FLAGS).read_text().splitlines():
+    for line in (run / layout.FLAGS).read_text().splitlines():
         name, _, value = line.removeprefix("--").partition("=")
         if name in READING and FLAGS[name].kind is not int:
             flags[name] = next(csv.reader([value])) if FLAGS[name].kind is tuple else value
-    report = run / folder.PRIVACY
+    report = run / layout.PRIVACY
     if report.is_file() and "so they were left alone" in report.read_text():
         flags["polarity"] = "keep"
     return flags

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tff_adaptive.config.config import DEFAULT_COHORT, Config
-from tff_adaptive.config.inputs import initial_origin, is_scaled
+from tff_adaptive.config.inputs import initial_record, is_scaled
 from tff_adaptive.data.inputs import UNSCALED_NOTE
 from tff_adaptive.data.population import Population
 from tff_adaptive.errors import UserError
@@ -112,11 +112,11 @@ def prepare(
 
 def _inherited(config: Config, population: Population) -> Encoding | None:
     """An initial model keeps the inputs that it took, and the scales of targets that it keeps."""
-    origin = initial_origin(config)
-    if origin is None:
+    record = initial_record(config)
+    if record is None:
         return None
-    encoding = Encoding.from_json(origin.get("encoding"))
-    if (origin.get("task"), tuple(origin["class_names"])) == ("regression", population.class_names):
+    encoding = Encoding.from_json(record.encoding)
+    if (record.task, record.class_names) == ("regression", population.class_names):
         count = population.num_classes * (population.task == "regression")
         offset, scale = encoding.target_offset or (0.0,) * count, encoding.target_scale
         return dataclasses.replace(

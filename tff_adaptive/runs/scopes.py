@@ -13,8 +13,9 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_federated as tff
 
+import tff_adaptive
 from tff_adaptive import graph_hash
-from tff_adaptive.config.config import for_hashing
+from tff_adaptive.config.config import without
 from tff_adaptive.learning import parts
 from tff_adaptive.learning.algorithm import PARTS, Algorithm
 from tff_adaptive.learning.steppers import build_stepper
@@ -32,12 +33,14 @@ def scope(
     graphs: Sequence[Any],
 ) -> str:
     """Hashes the settings, the noise and strategy, the files, the first weights and the round."""
-    shaping = for_hashing(flags, Role.FILE, Role.LENGTH, Role.BUDGET, Role.OUTPUT)
+    shaping = without(flags, Role.INCIDENTAL, Role.FILE, Role.LENGTH, Role.BUDGET, Role.OUTPUT)
     shaping |= {"noise_multiplier": plan.noise_multiplier, **design_of(plan)}
     round_hashes = list(map(graph_hash.graph_sha256, graphs))
     # A round that cannot repeat would put a seed's noise on other updates each time.
     salt = "" if is_repeatable(graphs) else secrets.token_hex(16)
-    return _sha256([shaping, fingerprints, weights_sha256(model.get_weights()), round_hashes, salt])
+    weights = weights_sha256(model.get_weights())
+    # Another release may compute the same graph otherwise.
+    return _sha256([tff_adaptive.__version__, shaping, fingerprints, weights, round_hashes, salt])
 
 
 def is_repeatable(graphs: Sequence[Any]) -> bool:

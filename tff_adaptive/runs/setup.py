@@ -26,6 +26,7 @@ from tff_adaptive.learning.settings import BUILT_IN
 from tff_adaptive.learning.traced import Trace
 from tff_adaptive.models import fingerprint, loading
 from tff_adaptive.privacy.lineage import REGROUPED
+from tff_adaptive.privacy.sharing import Reason
 from tff_adaptive.runs import preparation, scopes
 from tff_adaptive.runs.features import FrozenFeatures
 from tff_adaptive.runs.planning import Schedule, design_of, make_schedule
@@ -44,6 +45,7 @@ class Code:
 
     Attributes:
       instrument: Changes the finished algorithm and the feed before the round is composed.
+      is_trial: Whether the run is one of a sweep's.
     """
 
     builder: loading.Builder | None = None
@@ -51,9 +53,10 @@ class Code:
     loss: Any = None
     metrics: Sequence[Any] = ()
     instrument: Callable[[Algorithm, ArrayFeed], tuple[Algorithm, ArrayFeed]] | None = None
+    is_trial: bool = False
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Setup:
     """A run that is ready to train.
 
@@ -142,55 +145,62 @@ def set_up(config: Config, population: Population, code: Code, record: Record | 
     }
     if config.model.initial_model is not None:
         fingerprints["initial_model"] = fingerprint.weights_sha256(model.get_weights())
-    flags = config.flags() | {"clients_per_round": plan.clients_per_round}
+    flags = config.flags()
     graphs = list(graph_hash.graphs_of(process.next))
     division = lineage.Division(raw, config.data)
 
-    if record is not None and record.noise_scope is not None:
-        resuming.check_fingerprints(record, fingerprints, config)
-        record = dataclasses.replace(record, flags=flags)
+    if record is not None:
+        found = dict(fingerprints)
+        if "model_outline" in record.fingerprints:
+            found["model_outline"] = fingerprint.outline_sha256(
+                model, shape, code.loss if callable(code.loss) else task.loss
+            )
+            if config.model.loss is not None:
+                raise UserError("--loss cannot be used to resume a run that began without it.")
+        resuming.check_fingerprints(record, found, config)
+        record = dataclasses.replace(record, flags=flags, fingerprints=fingerprints)
     else:
-        if record is not None:
-            _check_version_1(record, fingerprints, config, start, code)
-        elif plan.is_private and any(map(graph_hash.has_seeded_stream, graphs)):
+        if plan.is_private and any(map(graph_hash.has_seeded_stream, graphs)):
             raise UserError(
                 "The model or the algorithm calls tf.random with a fixed seed. Clients would share "
                 "that known stream, so one client's data would change the others' updates, which "
                 "the guarantee forbids. Leave out the seed, or use one of Keras's random layers."
             )
         scope = scopes.scope(flags, plan, fingerprints | prepared.fingerprint(), model, graphs)
+        earlier = start.lineage.plans_on(division, config.model.starts_from_these_clients)
+        reasons = _not_safe_because(config, raw, code, start.lineage)
         record = Record(
             flags=flags,
             secret=secret.hex(),
-            seeded=record.seeded if record else config.run.seed is not None,
-            scope=record.scope if record else scope,
+            scope=scope,
             noise_scope=scope,
             first_weights=fingerprint.weights_sha256(model.get_weights()),
             fingerprints=fingerprints,
             noise_multiplier=plan.noise_multiplier,
             design=design_of(plan),
             preprocessing=prepared.as_json(),
-            rounds_calibrated=record.rounds_calibrated if record else plan.rounds,
-            budget=record.budget if record else config.privacy.budget,
-            earlier_plans=start.lineage.plans_on(division) or _plans_of(record),
+            rounds_calibrated=plan.rounds,
+            budget=config.privacy.budget,
+            earlier_plans=earlier,
+            not_safe_because=[reason.name for reason in reasons],
         )
     notes = (*population.notes, *start.notes, *_notes(model, own, graphs, record))
     features = trace.extractor and FrozenFeatures(trace.extractor, population, config.runtime)
     return Setup(
-        config,
-        population,
-        division,
-        start,
-        loss,
-        metrics,
-        own,
-        schedule,
-        process,
-        record,
-        notes,
-        features,
-        trace.trained,
-        prepared,
+        config=config,
+        population=population,
+        division=division,
+        start=start,
+        loss=loss,
+        metrics=metrics,
+        own_algorithm=own,
+        schedule=schedule,
+        process=process,
+        record=record,
+        notes=notes,
+        features=features,
+        trained=trace.trained,
+        prepared=prepared,
     )
 
 
@@ -233,21 +243,19 @@ def _process(
     )
 
 
-def _check_version_1(
-    record: Record, found: dict[str, str], config: Config, start: StartingModel, code: Code
-) -> None:
-    """Version 1 has no fingerprint of the algorithm, and a weaker one of the model."""
-    wired = start.wired
-    loss = code.loss if callable(code.loss) else wired.task.loss
-    found = found | {"model": fingerprint.version_1_sha256(wired.keras, wired.input_shape, loss)}
-    del found["algorithm"]
-    if config.model.loss is not None:
-        raise UserError("--loss cannot be used to resume a run that was started without it.")
-    resuming.check_fingerprints(record, found, config)
-
-
-def _plans_of(record: Record | None) -> list[dict[str, Any]]:
-    return list(map(lineage.with_noise_version, record.earlier_plans)) if record else []
+def _not_safe_because(
+    config: Config, population: Population, code: Code, start: lineage.Lineage
+) -> list[Reason]:
+    """Returns the reasons that are known before training. `outputs` adds those from epsilon."""
+    is_unknown = start.from_elsewhere and not start.plans
+    holds = {
+        Reason.SEED: config.run.seed is not None and not code.is_trial,
+        Reason.TRIAL: code.is_trial,
+        Reason.SIMULATED_CLIENTS: population.simulated_clients,
+        Reason.UNSAFE_START: not start.is_safe,
+        Reason.UNKNOWN_START: is_unknown and config.model.starts_from_these_clients,
+    }
+    return [reason for reason, applies in holds.items() if applies]
 
 
 def _check_weight_types(model: tf.keras.Model, config: Config, own: Algorithm) -> None:

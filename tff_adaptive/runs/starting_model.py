@@ -10,11 +10,11 @@ import tensorflow as tf
 from tff_adaptive.data.population import Population
 from tff_adaptive.errors import UserError
 from tff_adaptive.models import architectures, loading, storage, warm_start
-from tff_adaptive.models.origin import read_origin
 from tff_adaptive.models.settings import AUTO, ModelSettings
 from tff_adaptive.preprocessing.encoding import Encoding
-from tff_adaptive.store import folder
+from tff_adaptive.store import layout
 from tff_adaptive.store.lineage import Lineage
+from tff_adaptive.store.record import ModelRecord, read_record
 from tff_adaptive.tasks.choice import TASKS
 from tff_adaptive.tasks.regression import Regression
 from tff_adaptive.tasks.task import Task
@@ -36,11 +36,10 @@ def task_of(population: Population, encoding: Encoding | None = None) -> Task:
     return _task(population.task, population.class_names, population.vocabulary, encoding)
 
 
-def stored_task(origin: dict[str, Any]) -> Task:
+def stored_task(record: ModelRecord) -> Task:
     """Returns the task of a saved model."""
-    names, vocabulary = tuple(origin["class_names"]), tuple(origin.get("vocabulary", ()))
-    encoding = Encoding.from_json(origin.get("encoding"))
-    return _task(origin.get("task", "classification"), names, vocabulary, encoding)
+    encoding = Encoding.from_json(record.encoding)
+    return _task(record.task, record.class_names, record.vocabulary, encoding)
 
 
 def _task(
@@ -62,19 +61,23 @@ def starting_model(
     data = task, shape, population.feature_names
     if settings.initial_model is None:
         builder = builder or loading.find_builder(spec, task, shape)
-        if builder is architectures.mlp and population.has_images and settings.models_version > 1:
+        if (
+            builder is architectures.uncentred_mlp
+            and spec in (AUTO, "mlp")
+            and population.has_images
+        ):
             in_colour = spec == AUTO and shape[2] == 3 and min(shape[:2]) >= 8
             builder = architectures.colour_cnn if in_colour else architectures.centred_mlp
         return StartingModel(loading.build(builder, spec, *data), spec)
 
     path = model_file(Path(settings.initial_model), "initial_model")
-    origin = read_origin(path) or {}
+    record = read_record(path)
     if spec != AUTO:
         builder = builder or loading.find_builder(spec, task, shape)
     source = load_model(path, builder, *data)
-    if builder is architectures.mlp and architectures.centres_pixels(source):
+    if builder is architectures.uncentred_mlp and architectures.centres_pixels(source):
         builder = architectures.centred_mlp  # Copied weights must get the inputs that they learned.
-    earlier = stored_task(origin) if origin else task
+    earlier = stored_task(record) if record else task
     if earlier.vocabulary != task.vocabulary:
         raise UserError(
             f"--initial_model={settings.initial_model} and this data do not have the same "
@@ -92,12 +95,12 @@ def starting_model(
             return source
 
         wired = loading.build(adapted, f"auto, from {path},", *data)
-        new_head, spec = wired.keras is not source, origin.get("model", AUTO)
+        new_head, spec = wired.keras is not source, record.model if record else AUTO
 
     notes = ["The initial model's last layer starts anew, as the classes differ."] * new_head
-    if not origin.get("finished", True):
+    if record and not record.finished:
         notes.append("The initial model is from a run that has not finished.")
-    return StartingModel(wired, spec, Lineage.of(path, origin), tuple(notes))
+    return StartingModel(wired, spec, Lineage.of(path, record), tuple(notes))
 
 
 def _fits(model: tf.keras.Model, *data: Any) -> bool:
@@ -117,7 +120,7 @@ def model_file(path: Path, flag: str) -> Path:
                 "model, save it with model.save('model.keras'), and give that file."
             )
         return path
-    file = path / folder.MODEL if path.is_dir() else path
+    file = path / layout.MODEL if path.is_dir() else path
     if not file.is_file():
         raise UserError(f"--{flag}={path}: there is no file {file}.")
     return file
@@ -135,21 +138,19 @@ def load_model(
     That is `builder`, or the one that the file's run was given. The other arguments describe the
     data, for a file that does not.
     """
-    origin = read_origin(path)
-    if origin:
-        folder.check_version(origin.get("format_version"), path)
-        task, input_shape = stored_task(origin), tuple(origin["input_shape"])
-        encoded = Encoding.from_json(origin.get("encoding")).input_names
-        columns = encoded or origin.get("feature_names", ())
+    record = read_record(path)
+    if record:
+        task, input_shape = stored_task(record), record.input_shape
+        columns = Encoding.from_json(record.encoding).input_names or record.feature_names
     try:
         return storage.load(path, builder)
     except UserError:
-        spec = origin["model"] if origin else AUTO
+        spec = record.model if record else AUTO
         if builder is None and ":" not in spec:
             raise
     if builder is None:
         # A lone model file can come from anyone, so the code that it names is not run unasked.
-        if not (path.parent / folder.FLAGS).exists():
+        if not (path.parent / layout.FLAGS).exists():
             raise UserError(f"{path} has custom layers. Add --model={spec}, which builds them.")
         builder = loading.find_builder(spec, task, input_shape)
     model = loading.build(builder, spec, task, input_shape, columns).keras

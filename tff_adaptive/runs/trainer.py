@@ -178,7 +178,6 @@ class Trainer:
     def _noise_key(self, *purpose: str | int) -> np.ndarray:
         if not self._setup.schedule.plan.is_private:
             return self._key(*purpose)
-        assert self._setup.record.noise_scope is not None
         return derive_key(self._setup.secret, self._setup.record.noise_scope, *purpose)
 
     def _client_keys(self, number: int, client: int, sampled: int) -> ClientKeys:

@@ -53,7 +53,6 @@ class RuntimeSettings(Settings):
         "with a stride or a 1x1 filter. Weights, clipping, noise and evaluation keep their "
         "precision. It needs the native kernels and a processor with AVX512-BF16.",
         needs=[not_with("runtime", "tff")],
-        since=2,
     )
     feature_cache_mb: int | None = setting(
         None,
@@ -62,7 +61,6 @@ class RuntimeSettings(Settings):
         "times the share of the cores that --workers uses.",
         at_least=0,
         role=Role.INCIDENTAL,
-        since=2,
     )
 
     def __post_init__(self) -> None:

@@ -56,7 +56,7 @@ class Board:
         private: bool,
         earlier: Iterable[Mapping[str, Any]],
     ) -> None:
-        path.mkdir(exist_ok=True)
+        path.mkdir(mode=0o700, exist_ok=True)
         for old in path.glob("events.out.tfevents.*.run"):
             old.unlink()
         self._file = path / f"events.out.tfevents.{time.time():.6f}.run"

@@ -13,7 +13,7 @@ import tree
 
 from tff_adaptive.errors import UserError
 from tff_adaptive.files import replacing
-from tff_adaptive.store import folder
+from tff_adaptive.store import layout, migrations
 
 _KEPT = 2
 
@@ -27,7 +27,7 @@ class Progress:
       state: The learning process's state.
       weights: The trainable weights to evaluate and export, which may be an average.
       totals: Bytes and simulated seconds so far, by name.
-      old_noise_rounds: How many of the rounds were run by format version 1, with its noise.
+      old_noise_rounds: How many of the rounds had the first release's flawed Gaussian sampler.
     """
 
     round: int
@@ -40,24 +40,24 @@ class Progress:
 def save(path: Path, progress: Progress) -> None:
     """Writes a checkpoint that only its owner can read, since it holds the noise's key."""
     header = {
-        "format_version": folder.FORMAT_VERSION,
+        "format_version": layout.FORMAT_VERSION,
         "round": progress.round,
         "totals": progress.totals,
         "old_noise_rounds": progress.old_noise_rounds,
     }
-    target = path / folder.CHECKPOINTS / f"round-{progress.round:07d}.npz"
+    target = path / layout.CHECKPOINTS / f"round-{progress.round:07d}.npz"
     # In memory first: NumPy leaves its archive open on a full disk, which prints a traceback later.
     archive = io.BytesIO()
     np.savez(archive, header=json.dumps(header), **_arrays(progress))
     with replacing(target, mode=0o600) as temporary:
         temporary.write_bytes(archive.getbuffer())
-    for old in [file for file in _newest_first(path) if file <= target][_KEPT:]:
+    for old in [file for file in layout.checkpoints_in(path) if file <= target][_KEPT:]:
         old.unlink()
 
 
 def load(path: Path, start: Progress, say: Callable[[str], None]) -> Progress:
     """Returns the newest whole checkpoint, or `start`. Rounds replay exactly, so any will do."""
-    for file in _newest_first(path):
+    for file in layout.checkpoints_in(path):
         try:
             return _read(file, start)
         except UserError:
@@ -69,12 +69,10 @@ def load(path: Path, start: Progress, say: Callable[[str], None]) -> Progress:
 
 def _read(file: Path, like: Progress) -> Progress:
     with np.load(file, allow_pickle=False) as stored:
-        header = json.loads(str(stored["header"]))
-        folder.check_version(header["format_version"], file)
+        header = migrations.checkpoint_header(json.loads(str(stored["header"])), file)
         arrays = [stored[name][()] for name in _arrays(like)]
     state, weights = tree.unflatten_as((like.state, like.weights), arrays)
-    old_noise_rounds = header.get("old_noise_rounds", header["round"])
-    return Progress(header["round"], state, weights, header["totals"], old_noise_rounds)
+    return Progress(header["round"], state, weights, header["totals"], header["old_noise_rounds"])
 
 
 def _arrays(progress: Progress) -> dict[str, Any]:
@@ -84,7 +82,3 @@ def _arrays(progress: Progress) -> dict[str, Any]:
         for name, part in named
         for keys, leaf in tree.flatten_with_path(part)
     }
-
-
-def _newest_first(path: Path) -> list[Path]:
-    return sorted((path / folder.CHECKPOINTS).glob("round-*.npz"), reverse=True)

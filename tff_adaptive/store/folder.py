@@ -1,32 +1,30 @@
 """A run's folder: who may write to it, and the record of how the run began."""
 
 import contextlib
-import csv
 import dataclasses
 import fcntl
-import io
 import itertools
-import json
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tff_adaptive.errors import UserError
-from tff_adaptive.files import write_text
-from tff_adaptive.settings import FORMAT_VERSION
-
-MODEL, SUMMARY, METRICS, FLAGS, PRIVACY = (
-    "model.keras",
-    "summary.json",
-    "metrics.jsonl",
-    "flags.txt",
-    "privacy.md",
+from tff_adaptive.store import migrations
+from tff_adaptive.store.layout import (
+    CHECKPOINTS,
+    FLAGS,
+    FORMAT_VERSION,
+    METRICS,
+    MODEL,
+    PRIVACY,
+    RECORD,
+    SUMMARY,
+    TENSORBOARD,
+    read_json,
+    write_json,
 )
-CHECKPOINTS, TENSORBOARD = "checkpoints", "tensorboard"
-RECORD = f"{CHECKPOINTS}/run.json"
-CLIENT_IDS = f"{CHECKPOINTS}/clients.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,26 +35,27 @@ class Record:
       flags: The settings, by their flags' names.
       secret: In hexadecimal. With a seed, it is the seed's digits.
       scope: A hash of all that shapes the result. Every key but the initial weights' mixes it in.
-      noise_scope: The same for the noise's keys. It differs only in a run that format version 1
-        began, which keeps its cohorts and gets new noise. It is None until then.
+      noise_scope: The same for the noise's keys. It differs only in a run that an earlier release
+        began, which keeps its cohorts and gets new noise.
       first_weights: A hash of the weights before round 1.
       fingerprints: Hashes of the data, model, algorithm and devices, by the flag that names each.
       rounds_calibrated, budget: What `noise_multiplier` was first chosen for.
       design: The plan's other keywords that were chosen with it, such as the strategy.
       preprocessing: What was learned from the data before round 1, so that it is released once.
       earlier_plans: The runs on these clients that made the initial model.
+      not_safe_because: The names of the `sharing.Reason`s that hold for its model.
     """
 
     flags: dict[str, Any]
     secret: str
-    seeded: bool
     scope: str
     fingerprints: dict[str, str]
     noise_multiplier: float
     rounds_calibrated: int
     budget: float | None
     earlier_plans: list[dict[str, Any]]
-    noise_scope: str | None = None
+    noise_scope: str
+    not_safe_because: list[str]
     first_weights: str | None = None
     design: dict[str, Any] = dataclasses.field(default_factory=dict)
     preprocessing: dict[str, Any] | None = None
@@ -71,6 +70,20 @@ def new_folder(parent: Path) -> Path:
             path.mkdir(parents=True)
             break
     return path
+
+
+@contextlib.contextmanager
+def chosen(output_dir: str | None) -> Iterator[Path]:
+    """Yields `--output_dir`, or else a new folder under runs/ that is removed if it stays empty."""
+    if output_dir is not None:
+        yield Path(output_dir).expanduser()
+        return
+    path = new_folder(Path("runs"))
+    try:
+        yield path
+    finally:
+        with contextlib.suppress(OSError):
+            path.rmdir()
 
 
 @contextlib.contextmanager
@@ -111,11 +124,9 @@ def _existing_record(path: Path, resume: bool) -> Record | None:
         )
     if RECORD not in found:
         raise UserError(f"{path / RECORD} is missing, so this run cannot be resumed.")
-    stored = read_json(path / RECORD)
-    check_version(stored.pop("format_version", None), path / RECORD)
     try:
-        return Record(**stored)
-    except TypeError as error:
+        return Record(**migrations.run_record(read_json(path / RECORD), path))
+    except (KeyError, TypeError) as error:
         raise UserError(f"{path / RECORD} is damaged: {error}.") from None
 
 
@@ -123,41 +134,3 @@ def write_record(path: Path, record: Record) -> None:
     (path / CHECKPOINTS).mkdir(mode=0o700, exist_ok=True)
     stored = {"format_version": FORMAT_VERSION, **dataclasses.asdict(record)}
     write_json(path / RECORD, stored, mode=0o600)
-
-
-def check_version(found: Any, path: Path) -> None:
-    """Refuses a file whose format this release does not know."""
-    if found not in range(1, FORMAT_VERSION + 1):
-        raise UserError(
-            f"{path} has format version {found}, and this release reads 1 to {FORMAT_VERSION}. "
-            "Use the release that wrote it, or a later one."
-        )
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        stored = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path} is damaged: {error}.") from None
-    if not isinstance(stored, dict):
-        raise UserError(f"{path} is damaged: it does not hold a JSON object.")
-    return stored
-
-
-def write_json(path: Path, content: Mapping[str, Any], mode: int = 0o666) -> None:
-    write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n", mode)
-
-
-def write_flags(path: Path, flags: Mapping[str, Any]) -> None:
-    """Writes the file that `--flagfile` reads."""
-    lines = []
-    for name, value in flags.items():
-        if isinstance(value, bool):
-            lines.append(f"--{name}\n" if value else f"--no{name}\n")
-        elif isinstance(value, tuple | list):
-            row = io.StringIO()
-            csv.writer(row, lineterminator="\n").writerow(value)
-            lines.append(f"--{name}={row.getvalue()}" if value else "")
-        elif value is not None:
-            lines.append(f"--{name}={value}\n")
-    write_text(path / FLAGS, "".join(lines))

@@ -3,7 +3,8 @@
 Epsilons add up only if the runs protect the same clients. If the same examples are divided among
 other clients, one client of this run was part of many before, and no earlier epsilon covers it.
 Simulated clients are nothing but their examples, so they count as the same only when that is
-verified. Real clients are known by their names, unless the data shows otherwise.
+verified. Real clients are taken to be the same, whatever they are called, unless their examples
+show another division.
 """
 
 import collections
@@ -15,11 +16,13 @@ from typing import Any
 
 import numpy as np
 
-from tff_adaptive.data import ordering, partition
+from tff_adaptive.data import ordering
 from tff_adaptive.data.population import Population
 from tff_adaptive.data.settings import DataSettings
-from tff_adaptive.privacy.lineage import OLD_NOISE_ROUNDS, REGROUPED
-from tff_adaptive.store import folder
+from tff_adaptive.errors import UserError
+from tff_adaptive.privacy.lineage import REGROUPED
+from tff_adaptive.store import layout, migrations
+from tff_adaptive.store.record import ModelRecord
 from tff_adaptive.user_code import FROM_PYTHON
 
 _MARKS = 200
@@ -39,7 +42,7 @@ class Grouping:
     """How one run's examples, of all splits, were divided among clients. It is secret.
 
     Attributes:
-      marks: The hashes of a few examples, each with the name of the client that held it.
+      marks: The hashes of a few clients' first and last examples, each with the client's name.
       examples: A hash of all the examples, whoever holds them.
       clients: A hash of which examples belong together, whatever their clients are called.
       source, client_column: The data flags. They reveal the same data behind changed values.
@@ -73,10 +76,13 @@ class Division:
         sums = np.zeros(len(self._names), np.uint64)
         np.add.at(sums, self._owners, self._hashes)
         step = -(-len(self.train_ids) // _MARKS)
-        marked = self._hashes[population.train.offsets[:-1:step].clip(max=len(self._hashes) - 1)]
+        offsets = population.train.offsets
+        holders = np.flatnonzero(np.diff(offsets))[::step]
+        marked = self._hashes[np.r_[offsets[holders], offsets[holders + 1] - 1]]
+        names = self.train_ids[np.r_[holders, holders]]
         self.grouping = Grouping(
             simulated=population.simulated_clients,
-            marks=list(zip(marked.tolist(), self.train_ids[::step].tolist(), strict=True)),
+            marks=list(zip(marked.tolist(), names.tolist(), strict=True)),
             examples=hex(int(sums.sum())),
             clients=hashlib.sha256(np.sort(sums).tobytes()).hexdigest(),
             source=None if settings.data == FROM_PYTHON else settings.data,
@@ -95,7 +101,7 @@ class Division:
             return False
         holders, marks = self._holders_of(earlier.marks), earlier.marks
         if earlier.simulated and now.simulated:
-            # Version 1 stored only marks, which vouch for the division if none has a second holder.
+            # Where only marks were stored, they vouch for the division if none has a second holder.
             unmoved = bool(marks) and all(holders[key] == {name} for key, name in marks)
             return not (earlier.clients is None and unmoved)
         same_source = earlier.source is not None and earlier.source == now.source
@@ -103,9 +109,7 @@ class Division:
             suspects = sum(bool(holders[key]) for key, _ in marks)
         else:
             same_source &= earlier.client_column != now.client_column
-            suspects = sum(
-                len(holders[key]) == 1 and name not in holders[key] for key, name in marks
-            )
+            suspects = _moved(marks, holders)
         same_examples = earlier.examples == now.examples
         return same_source or same_examples or suspects > _COINCIDENT_SHARE * len(marks)
 
@@ -118,80 +122,80 @@ class Division:
         return holders
 
 
+def _moved(marks: list[tuple[int, str]], holders: dict[int, set[str]]) -> int:
+    """Counts the marks whose present holders no renaming of the earlier clients explains."""
+    pairs = [(name, *holders[key]) for key, name in marks if len(holders[key]) == 1]
+    earlier, present = (collections.Counter(pair[side] for pair in set(pairs)) for side in (0, 1))
+    # With one mark for each of a sample of clients, another division would look like new names.
+    names = {name for _, name in marks}
+    may_hide = len(names) == len(marks) > _MARKS // 2
+    return sum(
+        earlier[old] > 1 or present[new] > 1 or (may_hide and old.casefold() != new.casefold())
+        for old, new in pairs
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class Lineage:
     """The runs that went into a model's weights.
 
     Attributes:
       plans: Their privacy plans.
-      ids: Their clients, or None if they are not known.
       groupings: Their divisions into clients, as far as they are known.
+      is_whole: Whether all those are known.
       any_simulated: Whether any of them had simulated clients.
       from_elsewhere: Whether the weights go back to a Keras file that no run of ours wrote.
-      reading: The data flags that the model's file states, which serve where `ids` is None.
+      is_safe: Whether the last of them called its model safe to share.
+      reading: The data flags that the model's file states, which serve without `groupings`.
     """
 
     plans: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    ids: frozenset[str] | None = frozenset()
     groupings: tuple[Grouping, ...] = ()
+    is_whole: bool = True
     any_simulated: bool = False
     from_elsewhere: bool = False
+    is_safe: bool = True
     reading: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @staticmethod
-    def of(file: Path, origin: dict[str, Any]) -> "Lineage":
-        """Reads what a model's file, and the run's folder around it, say."""
-        if not origin:
+    def of(file: Path, record: ModelRecord | None) -> "Lineage":
+        """Reads what a model's record, and the run's folder around its file, say."""
+        if record is None:
             return Lineage(from_elsewhere=True)
-        plans = [with_noise_version(plan) for plan in origin.get("privacy_plans", [])]
-        ids, groupings = None, []
+        plans, groupings, run = list(record.privacy_plans), None, file.parent
         # The list is of the folder's own model, and not of another file that was put beside it.
-        if file.name == folder.MODEL and (file.parent / folder.CLIENT_IDS).exists():
-            stored = folder.read_json(file.parent / folder.CLIENT_IDS)
-            ids = None if stored["ids"] is None else frozenset(stored["ids"])
-            groupings = [Grouping(**each) for each in stored.get("groupings", ())]
-            groupings = groupings or _version_1_groupings(stored, file.parent, len(plans))
-        simulated = origin.get("simulated_clients") or any(each.simulated for each in groupings)
-        elsewhere, reading = origin.get("from_elsewhere", False), origin.get("reading") or {}
-        return Lineage(plans, ids, tuple(groupings), simulated, elsewhere, reading)
+        if file.name == layout.MODEL and (run / layout.CLIENT_IDS).exists():
+            stored = migrations.clients(layout.read_json(run / layout.CLIENT_IDS), run, len(plans))
+            groupings = [Grouping(**each) for each in stored["groupings"]]
+        known = tuple(groupings or ())
+        return Lineage(
+            plans,
+            known,
+            is_whole=groupings is not None and stored["is_whole"],
+            any_simulated=record.simulated_clients or any(each.simulated for each in known),
+            from_elsewhere=record.from_elsewhere,
+            is_safe=not record.not_safe_because,
+            reading=dict(record.reading),
+        )
 
-    def plans_on(self, division: Division) -> list[dict[str, Any]]:
-        """Returns the plans to compose with: all, unless no client can have been in them."""
+    def plans_on(self, division: Division, same_clients: bool) -> list[dict[str, Any]]:
+        """Returns the plans to compose with: all, unless the user says that the people differ."""
         now = division.grouping
+        if not same_clients:
+            if any(now.examples == g.examples or division.is_same_as(g) for g in self.groupings):
+                raise UserError(
+                    "--initial_model_clients=other cannot be so: the initial model was trained on "
+                    "these very examples. Leave it out."
+                )
+            return []
         regrouped = any(map(division.regroups, self.groupings))
-        if self.ids is None:
+        if not self.is_whole:
             regrouped |= self.any_simulated or now.simulated
             if not self.groupings and "client_column" in self.reading:
                 regrouped |= self.reading["client_column"] != now.client_column
-        if regrouped:
-            return [plan | {REGROUPED: True} for plan in self.plans]
-        strangers = self.ids is not None and self.ids.isdisjoint(division.train_ids)
-        return [] if strangers and not any(map(division.is_same_as, self.groupings)) else self.plans
+        return [plan | {REGROUPED: True} for plan in self.plans] if regrouped else self.plans
 
     def with_run(self, division: Division) -> dict[str, Any]:
         """Returns what a later run needs to know of everyone trained on, as far as it is known."""
         groupings = [dataclasses.asdict(each) for each in (*self.groupings, division.grouping)]
-        ids = None if self.ids is None else sorted(self.ids.union(division.train_ids.tolist()))
-        return {"ids": ids, "groupings": groupings}
-
-
-def with_noise_version(plan: dict[str, Any]) -> dict[str, Any]:
-    """A stored plan that does not count its rounds with version 1's noise had it in all."""
-    return {OLD_NOISE_ROUNDS: plan.get("rounds", 0), **plan}
-
-
-def _version_1_groupings(stored: dict[str, Any], run: Path, runs: int) -> list[Grouping]:
-    """Version 1 kept the marks of all runs together, and the data flags of the last."""
-    known = {}
-    if runs == 1 and (run / folder.RECORD).exists():
-        record = folder.read_json(run / folder.RECORD)
-        source = record["flags"]["data"]
-        known = {
-            "source": None if source == FROM_PYTHON else source,
-            "client_column": record["flags"]["client_column"],
-            "data_sha256": record["fingerprints"]["data"],
-        }
-    marks = collections.defaultdict(list)
-    for key, name in stored.get("marks", ()):
-        marks[name.startswith(partition.PREFIX)].append((key, name))
-    return [Grouping(simulated, own, **known) for simulated, own in marks.items()]
+        return {"is_whole": self.is_whole, "groupings": groupings}

@@ -21,6 +21,8 @@ class RoundLog:
         self.path = path
         kept = [size for size, line in _lines(path) if line["round"] <= completed]
         self.missing = completed - len(kept)
+        path.touch(0o600)
+        path.chmod(0o600)  # Its figures have no noise, and its cohorts are secret.
         with path.open("ab") as file:
             file.truncate(sum(kept))
 

@@ -18,7 +18,7 @@ from tff_adaptive.errors import UserError
 from tff_adaptive.files import replacing
 from tff_adaptive.runtime.ray import node
 from tff_adaptive.runtime.ray.connection import connected
-from tff_adaptive.store import folder
+from tff_adaptive.store import layout
 from tff_adaptive.sweep.worker import ONE_THREAD, Worker
 
 # A folder's files: their contents and modes, by their names within it.
@@ -134,12 +134,12 @@ def _unpack(files: Files, path: Path) -> None:
     """Writes in the order that a run does, so that a crash leaves a folder which can be resumed."""
 
     def place(name: str) -> tuple[bool, ...]:
-        return name == folder.SUMMARY, name != folder.RECORD, name.startswith(folder.CHECKPOINTS)
+        return name == layout.SUMMARY, name != layout.RECORD, name.startswith(layout.CHECKPOINTS)
 
     for name in sorted(files, key=place):
         content, mode = files[name]
         file = path / name
-        file.parent.mkdir(0o700 if name.startswith(folder.CHECKPOINTS) else 0o777, exist_ok=True)
+        file.parent.mkdir(0o700 if name.startswith(layout.CHECKPOINTS) else 0o777, exist_ok=True)
         with replacing(file, mode) as temporary:
             temporary.write_bytes(content)
     for old in path.glob("*/*"):

@@ -11,7 +11,7 @@ from tff_adaptive.config.config import Config
 from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.runtime import ray
-from tff_adaptive.store import folder
+from tff_adaptive.store import folder, layout
 from tff_adaptive.sweep import running, store
 from tff_adaptive.sweep.description import SweepSettings
 from tff_adaptive.sweep.existing import standings_of_folders
@@ -57,6 +57,8 @@ def _run(
     say: Say,
 ) -> bool:
     facts = functools.cache(read)
+    if settings.output_dir:
+        sweep = store.continuing(Path(settings.output_dir).expanduser(), sweep)
     sweep = store.with_names(sweep, facts)
     configs = [Config.from_flags(one.flags) for arm in sweep.arms for one in arm.configurations]
     unused = [
@@ -108,7 +110,7 @@ def _destination(output_dir: str | None) -> Path:
     if output_dir is None:
         return folder.new_folder(Path("runs"))
     root = Path(output_dir).expanduser()
-    if (root / folder.FLAGS).exists():
+    if (root / layout.FLAGS).exists():
         raise UserError(f"--output_dir={root} holds a single run. Choose another folder.")
     return root
 

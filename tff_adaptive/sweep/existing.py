@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tff_adaptive.config.config import for_hashing, with_earlier_defaults
+from tff_adaptive.config.config import FLAGS, without
 from tff_adaptive.errors import UserError
 from tff_adaptive.privacy.settings import DEFAULT_EPSILON
-from tff_adaptive.store import folder
+from tff_adaptive.settings import Role
+from tff_adaptive.store import layout
 from tff_adaptive.sweep import arguments, values
 from tff_adaptive.sweep.runs import Run
 from tff_adaptive.sweep.standings import Outcome, Standing
@@ -41,9 +42,9 @@ def standings_of_folders(paths: Sequence[Path]) -> list[Standing]:
 def _run_folders(path: Path) -> list[Path]:
     if not path.is_dir():
         raise UserError(f"{path} is not a folder. Give runs' folders, or a file as --sweep={path}.")
-    found = sorted(Path(top) for top, _, files in os.walk(path) if folder.FLAGS in files)
+    found = sorted(Path(top) for top, _, files in os.walk(path) if layout.FLAGS in files)
     if not found:
-        raise UserError(f"{path} holds no run: there is no {folder.FLAGS} in it or below it.")
+        raise UserError(f"{path} holds no run: there is no {layout.FLAGS} in it or below it.")
     return found
 
 
@@ -70,7 +71,10 @@ def _tell_code_apart(runs: Sequence[Run], settings: Sequence[dict[str, Any]]) ->
 
 def _settings(run: Run, places: dict[str, str]) -> dict[str, Any]:
     """Returns the flags, so written that runs of one experiment have equal ones."""
-    flags = arguments.spread_out(for_hashing(with_earlier_defaults(run.flags)))
+    # An earlier release's runs lack the later flags.
+    declared = {name: d.default for name, d in FLAGS.items() if d.default not in (None, ())}
+    stored = without(declared | run.flags, Role.INCIDENTAL, Role.LAUNCH) if run.flags else {}
+    flags = arguments.spread_out(stored)
     if not any(name in flags for name in values.BUDGET):
         flags["epsilon"] = DEFAULT_EPSILON
     if "data" in flags and "data_sha256" in run.summary:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tff_adaptive.config.config import FLAGS, Config, overlay, with_preset
+from tff_adaptive.config.flag_files import from_text
 from tff_adaptive.errors import UserError
 from tff_adaptive.settings import Role, declarations
 from tff_adaptive.sweep import arguments, values
@@ -45,9 +46,12 @@ class Arm:
 
 @dataclasses.dataclass(frozen=True)
 class Sweep:
+    """`earlier` is what `migrations` keeps of a sweep that an earlier release began."""
+
     arms: list[Arm]
     search_seeds: list[int]
     seeds: list[int]
+    earlier: dict[str, Any] | None = None
 
     def searches(self, arm: Arm) -> bool:
         """Whether the arm has a choice to make. If not, all of it runs on `seeds`."""
@@ -141,7 +145,7 @@ def _axis(name: str, value: Any) -> list[Any]:
                 f"{name} cannot be {item}. Write each value as on the command line, such as 0.1 "
                 'or "28,28".'
             )
-    items = [values.from_text(name, item) if isinstance(item, str) else item for item in items]
+    items = [from_text(name, item) if isinstance(item, str) else item for item in items]
     if name == arguments.FLAG:
         return [one for words in items for one in arguments.combinations(words or ())]
     return items

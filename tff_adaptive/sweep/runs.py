@@ -5,9 +5,10 @@ import functools
 from pathlib import Path
 from typing import Any
 
+from tff_adaptive.config.flag_files import read_flags
 from tff_adaptive.errors import UserError
-from tff_adaptive.store import folder, logs
-from tff_adaptive.sweep import store, values
+from tff_adaptive.store import layout, logs, migrations
+from tff_adaptive.sweep import store
 from tff_adaptive.sweep.measures import Measure
 
 FINISHED, FAILED, UNFINISHED = "finished", "failed", "unfinished"
@@ -25,10 +26,11 @@ class Run:
     @staticmethod
     def read(path: Path, seed: int | None = None) -> "Run":
         summary, error = {}, ""
-        if (path / folder.SUMMARY).exists():
+        if (path / layout.SUMMARY).exists():
             try:
-                summary = folder.read_json(path / folder.SUMMARY)
-                folder.check_version(summary.get("format_version"), path / folder.SUMMARY)
+                summary = migrations.summary(
+                    layout.read_json(path / layout.SUMMARY), path / layout.SUMMARY
+                )
                 summary["megabytes"] = _megabytes(summary)
             except UserError as damage:
                 summary, error = {}, str(damage)
@@ -47,16 +49,8 @@ class Run:
     @functools.cached_property
     def flags(self) -> dict[str, Any]:
         """The settings in `flags.txt`, or none if the run never began."""
-        if not (self.path / folder.FLAGS).exists():
-            return {}
-        flags = {}
-        for line in (self.path / folder.FLAGS).read_text("utf-8", "replace").split("\n"):
-            name, equals, text = line.removeprefix("--").partition("=")
-            if name in values.FLAGS:
-                flags[name] = values.from_text(name, text) if equals else True
-            elif name.removeprefix("no") in values.FLAGS:
-                flags[name.removeprefix("no")] = False
-        return flags
+        file = self.path / layout.FLAGS
+        return read_flags(file) if file.exists() else {}
 
     @functools.cached_property
     def curve(self) -> dict[int, dict[str, Any]]:
@@ -64,7 +58,7 @@ class Run:
         keys = self.measure.test, self.measure.validation
         return {
             line["round"]: line | {"megabytes": _megabytes(line)}
-            for line in logs.read_log(self.path / folder.METRICS)
+            for line in logs.read_log(self.path / layout.METRICS)
             if any(line.get(key) is not None for key in keys)
         }
 

@@ -1,5 +1,6 @@
 """A sweep's folder: what its trials are called, and the record from which it is redrawn."""
 
+import collections
 import dataclasses
 import hashlib
 import json
@@ -9,17 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tff_adaptive.config.config import FLAGS, NAMING_FUNCTIONS, Config, for_hashing
-from tff_adaptive.config.model_defaults import with_model_defaults
+from tff_adaptive.config.config import FLAGS, NAMING_FUNCTIONS, Config, without
+from tff_adaptive.config.resolve import resolve
 from tff_adaptive.data.load import load_population
 from tff_adaptive.data.population import Clients, Population
 from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.settings import Role
-from tff_adaptive.store import folder
+from tff_adaptive.store import layout, migrations
 from tff_adaptive.sweep.grid import Arm, Configuration, Sweep
 
-RECORD, TRIALS = "sweep_record.json", "trials"
+RECORD, TRIALS = layout.SWEEP_RECORD, layout.TRIALS
 FAILURE, LOG = "failure.txt", "log.txt"
 
 
@@ -40,7 +41,8 @@ def data_facts(
 ) -> DataFacts:
     population = load(settings)
     train = population.train
-    empty = Clients(*(np.array(a[:0]) for a in (train.x, train.y, train.offsets, train.ids)))
+    x, y, none = np.array(train.x[:0]), np.array(train.y[:0]), np.zeros_like(train.offsets)
+    empty = Clients(x, y, none, np.array(train.ids))
     outline = dataclasses.replace(population, train=empty, test=empty, validation=None)
     has_validation = population.validation is not None
     return DataFacts(population.sha256, has_validation, population.unused_flags, outline)
@@ -52,23 +54,29 @@ def with_names(sweep: Sweep, facts: Callable[[DataSettings], DataFacts]) -> Swee
     So a grown or edited grid finds its finished trials, and changed data never does.
     """
 
+    begun = collections.defaultdict(list)
+    for trial in sweep.earlier["trials"] if sweep.earlier else ():
+        begun[_apart_from_files(Config.from_flags(trial["flags"]))].append(trial)
+
     def named(arm: Arm, configuration: Configuration) -> Configuration:
-        config = Config.from_flags(configuration.flags)
-        data_sha256, has_validation, _, outline = facts(config.data)
-        config = with_model_defaults(config, configuration.flags, outline)
-        if sweep.searches(arm) and not has_validation:
+        given = migrations.trial_flags(configuration.flags, sweep.earlier)
+        config, _ = resolve(given, lambda config: facts(config.data).outline)
+        data = facts(config.data)
+        if sweep.searches(arm) and not data.has_validation:
             raise UserError(
                 f"--validation_fraction=0 leaves only test data on which to choose for {arm.name}. "
                 "Raise it, or give --search_seeds= to report every configuration and choose none."
             )
-        flags = {
-            name: _content(name, value) if FLAGS[name].role == Role.FILE else value
-            for name, value in for_hashing(config.flags() | {"data": None}).items()
-        }
-        text = json.dumps(flags | {"data": data_sha256}, sort_keys=True)
-        digest = hashlib.sha256(text.encode()).hexdigest()[:12]
-        method = config.client.algorithm.rpartition(":")[2]
-        return dataclasses.replace(configuration, name=f"{method}-{digest}")
+        flags = without(config.flags(), Role.INCIDENTAL)
+        contents = {name: _content(name, flags[name]) for name in _files_in(flags) - {"data"}}
+        contents["data"] = data.sha256
+        stated = {name: value for name, value in flags.items() if value not in (None, ())}
+        digest = hashlib.sha256(json.dumps(stated | contents, sort_keys=True).encode()).hexdigest()
+        name = f"{config.client.algorithm.rpartition(':')[2]}-{digest[:12]}"
+        for trial in begun.get(_apart_from_files(Config.from_flags(given)), ()):
+            if migrations.names_its_files(trial, contents):
+                name = trial["name"]
+        return Configuration(given, configuration.swept, name)
 
     arms = [
         dataclasses.replace(arm, configurations=[named(arm, c) for c in arm.configurations])
@@ -77,15 +85,23 @@ def with_names(sweep: Sweep, facts: Callable[[DataSettings], DataFacts]) -> Swee
     return dataclasses.replace(sweep, arms=arms)
 
 
-def _content(name: str, value: str | None) -> Any:
-    """Returns a hash in place of a path, which the settings always hold as absolute."""
-    if value is None or not value.startswith("/"):
-        return value
+def _files_in(flags: Mapping[str, Any]) -> set[str]:
+    """Returns the flags that hold a path, which the settings always make absolute."""
+    return {n for n, v in flags.items() if FLAGS[n].role == Role.FILE and str(v).startswith("/")}
+
+
+def _apart_from_files(config: Config) -> str:
+    flags = without(config.flags(), Role.INCIDENTAL)
+    return repr(flags | dict.fromkeys(_files_in(flags)))
+
+
+def _content(name: str, value: str) -> Any:
+    """Returns a hash in place of a path."""
     place, _, function = value.rpartition(":") if name in NAMING_FUNCTIONS else (value, "", "")
     path = Path(place)
     if path.is_dir():
         saved_model = path / "variables" / "variables.index"  # It has the weights' checksums.
-        path = saved_model if saved_model.exists() else path / folder.MODEL
+        path = saved_model if saved_model.exists() else path / layout.MODEL
     try:
         return hashlib.sha256(path.read_bytes()).hexdigest(), function
     except OSError as error:
@@ -97,31 +113,27 @@ def holds_sweep(root: Path) -> bool:
 
 
 def write_sweep(root: Path, sweep: Sweep) -> None:
-    content = {"format_version": folder.FORMAT_VERSION, **dataclasses.asdict(sweep)}
-    folder.write_json(root / RECORD, content)
+    content = {"format_version": layout.FORMAT_VERSION, **dataclasses.asdict(sweep)}
+    layout.write_json(root / RECORD, content)
 
 
-def stored_defaults(root: Path) -> dict[str, Any]:
-    """Returns the flag that keeps a folder's defaults, so that its trials keep their names."""
+def continuing(root: Path, sweep: Sweep) -> Sweep:
+    """Returns a command's sweep with what it must keep of the one that `root` holds, if any."""
     try:
-        first = read_sweep(root).arms[0].configurations[0]
+        return dataclasses.replace(sweep, earlier=read_sweep(root).earlier)
     except (OSError, UserError):
-        return {}
-    return {"flags_version": first.flags["flags_version"]}
+        return sweep
 
 
 def read_sweep(root: Path) -> Sweep:
-    stored = folder.read_json(root / RECORD)
-    folder.check_version(stored.get("format_version"), root / RECORD)
     try:
+        stored = migrations.sweep_record(layout.read_json(root / RECORD), root)
         arms = [
             Arm(arm["name"], arm["condition"], [Configuration(**c) for c in arm["configurations"]])
             for arm in stored["arms"]
         ]
-        for configuration in (each for arm in arms for each in arm.configurations):
-            configuration.flags.setdefault("flags_version", stored["format_version"])
-        return Sweep(arms, stored["search_seeds"], stored["seeds"])
-    except (KeyError, TypeError) as error:
+        return Sweep(arms, stored["search_seeds"], stored["seeds"], stored["earlier"])
+    except (IndexError, KeyError, TypeError) as error:
         raise UserError(
             f"{root / RECORD} is damaged ({error!r}). Repeat the sweep's command to write it again."
         ) from None

@@ -1,6 +1,5 @@
 """The values of training flags: reading them from text, and writing them for people."""
 
-import csv
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,19 +12,6 @@ DATA = tuple(declared.name for declared in declarations(DataSettings))
 BUDGET = ("epsilon", "noise_multiplier")
 NEVER_CHOSEN = (*(name for name, declared in FLAGS.items() if not declared.tunable), *DATA)
 NO_PRIVACY = "no privacy"
-
-
-def from_text(name: str, text: str) -> Any:
-    """Returns the flag's value, or else the text, which the flag's own check then refuses."""
-    kind = FLAGS[name].kind
-    if kind is tuple:
-        return tuple(next(csv.reader([text]), []))
-    if kind is bool:
-        return {"true": True, "false": False}.get(text.lower(), text)
-    try:
-        return kind(text)
-    except ValueError:
-        return text
 
 
 def is_number(value: Any) -> bool:

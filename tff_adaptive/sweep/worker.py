@@ -46,7 +46,7 @@ class Worker:
             try:
                 model = flags.get("model")
                 known = model in self._saved_models
-                api.train_with(load, flags, callback=callback, known_to_save=known)
+                api.train_with(load, flags, callback=callback, known_to_save=known, is_trial=True)
                 self._saved_models.add(model)
             except UserError as mistake:
                 error = str(mistake)

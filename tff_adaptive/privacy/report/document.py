@@ -1,6 +1,6 @@
 """A run's privacy.md."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from tff_adaptive.privacy.accounting import format_epsilon
@@ -9,6 +9,7 @@ from tff_adaptive.privacy.plan import PrivacyPlan
 from tff_adaptive.privacy.report import history, method, references, silos
 from tff_adaptive.privacy.report.console import clipping_line, delta_warning, projection_lines
 from tff_adaptive.privacy.report.text import escaped
+from tff_adaptive.privacy.sharing import Reason, verdict
 from tff_adaptive.wording import counted
 
 _NOT_COVERED = """\
@@ -37,8 +38,7 @@ def privacy_report(
     plan: PrivacyPlan,
     rounds_run: int,
     *,
-    seeded: bool,
-    simulated_clients: bool,
+    not_safe_because: Collection[Reason] = (),
     notes: Sequence[str] = (),
     initial_model: str | None = None,
     earlier_plans: Sequence[Mapping[str, Any]] = (),
@@ -53,29 +53,28 @@ def privacy_report(
       notes: Sentences of plain text, each listed as a condition.
       earlier_plans: From `PrivacyPlan.describe`, for the runs that made `initial_model`.
       from_elsewhere: Whether those runs in turn began from a model with no known history.
-      old_noise_rounds: How many of this run's first rounds had version 1's Gaussian noise.
+      old_noise_rounds: How many of this run's first rounds had the first release's flawed sampler.
     """
     if not plan.is_private:
         parts = [
             "**This run has no privacy guarantee.** No noise was added (`--noise_multiplier=0`), "
             "so the model and every other file of the run may reveal clients' data.",
+            verdict({*not_safe_because, Reason.NO_NOISE}),
             clipping_line(plan),
             *method.secure_aggregation(plan, masks_skipped),
             *map(escaped, notes),
         ]
         return "\n\n".join(["# Privacy", *parts]) + "\n"
 
-    doubtful = initial_model is not None
-    if earlier_plans:
-        doubtful = from_elsewhere or plan.epsilon_with(earlier_plans, rounds_run)[0] is None
-    safe = "only if the earlier model is" if doubtful else "yes"
-    if plan.deployment:
+    safe = "no" if not_safe_because else "yes"
+    if plan.deployment and not not_safe_because:
         safe += ", at this run's own epsilon and not the projected one"
     this_run = plan.describe(rounds_run) | {OLD_NOISE_ROUNDS: old_noise_rounds}
-    conditions = [*_conditions(plan, seeded, simulated_clients), *map(escaped, notes)]
+    conditions = [*_conditions(plan, not_safe_because), *map(escaped, notes)]
     parts = [
         "# Privacy",
         _guarantee(plan, rounds_run),
+        verdict(not_safe_because),
         *plan.trust.against_server(rounds_run),
         *silos.other_adversaries(plan, rounds_run),
         *([silos.table(plan, rounds_run, silo_names)] if plan.silos else []),
@@ -106,7 +105,7 @@ def _guarantee(plan: PrivacyPlan, rounds: int) -> str:
     )
 
 
-def _conditions(plan: PrivacyPlan, seeded: bool, simulated_clients: bool) -> list[str]:
+def _conditions(plan: PrivacyPlan, reasons: Collection[Reason]) -> list[str]:
     conditions = [
         "The population's size, the label set, the input shape, the names and kinds of a table's "
         "columns, and images' polarity and scale are treated as public. So is a file's layout: its "
@@ -120,12 +119,12 @@ def _conditions(plan: PrivacyPlan, seeded: bool, simulated_clients: bool) -> lis
             "Devices' availability and speed, and their rounded means over the population, are "
             "public, and do not depend on clients' data."
         )
-    if seeded:
+    if Reason.SEED in reasons or Reason.TRIAL in reasons:
         conditions.append(
             "The run was given a seed, from which the cohorts and the noise are derived. The "
             "guarantee holds only while that seed stays secret and cannot be guessed."
         )
-    if simulated_clients and not plan.silos:
+    if Reason.SIMULATED_CLIENTS in reasons and not plan.silos:
         conditions.append(
             "The clients are simulated, by splitting a data set. The guarantee is for each of "
             "those parts, and not for a person whose examples fall in several."

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tff_adaptive.privacy import catalog
 from tff_adaptive.privacy.accounting import format_epsilon
-from tff_adaptive.privacy.lineage import OLD_NOISE_ROUNDS, REGROUPED, SEEDED
+from tff_adaptive.privacy.lineage import OLD_NOISE_ROUNDS, REGROUPED
 from tff_adaptive.privacy.plan import PrivacyPlan
 from tff_adaptive.privacy.report.text import escaped
 from tff_adaptive.wording import counted
@@ -50,11 +51,6 @@ def warm_start(
             " The runs define neighbours differently, so this total is for replacing one client's "
             "data. It takes no credit for sampling, and does not hide whether a client took part."
         )
-    if any(SEEDED in each for each in earlier):
-        text += (
-            " An earlier run was given a seed, and the total holds only while that seed stays "
-            "secret and cannot be guessed."
-        )
     if from_elsewhere:
         text += (
             " The first of those runs started from a model with no known history, and the total "
@@ -67,7 +63,7 @@ def old_noise(this_run: Mapping[str, Any], earlier: Sequence[Mapping[str, Any]])
     places = []
     for position, run in enumerate([*earlier, this_run], 1):
         count = min(run.get(OLD_NOISE_ROUNDS, 0), run["rounds"])
-        if count and run["noise_multiplier"] and run["noise_at"] != "distributed":
+        if count and run["noise_multiplier"] and not _in_shares(run):
             name = "this run" if run is this_run else f"earlier run {position}"
             places.append(f"{'round 1' if count == 1 else f'rounds 1 to {count}'} of {name}")
     if not places:
@@ -79,3 +75,8 @@ def old_noise(this_run: Mapping[str, Any], earlier: Sequence[Mapping[str, Any]])
         "if that noise had been exactly Gaussian. All other rounds have the corrected noise. To "
         "remove this caveat, train again from the start."
     ]
+
+
+def _in_shares(run: Mapping[str, Any]) -> bool:
+    """Such noise is Skellam's, whose sampler was sound."""
+    return catalog.TRUSTS[run["noise_at"]].load().noise_in_shares

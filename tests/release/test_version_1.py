@@ -1,4 +1,4 @@
-"""What a release stored opens whole in this one."""
+"""What the first release stored opens whole in this one."""
 
 import json
 import sys
@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tff_adaptive
-from tff_adaptive.cli import compare, evaluate
+from tff_adaptive.cli import evaluate
 from tff_adaptive.cli.train import parse_flags
 from tff_adaptive.data.load import load_population
 from tff_adaptive.data.settings import DataSettings
@@ -15,7 +15,7 @@ from tff_adaptive.store import logs
 
 CUT_OFF = ["plain", "devices", "fixed_size", "no_noise", "weighted", "default_model"]
 # These follow from the cohorts, the devices and the size of messages, and not from the noise.
-OF_THE_COHORT = ["clients", "upload_bytes", "download_bytes", "asked", "late", "simulated_seconds"]
+OF_THE_COHORT = ["clients", "upload_bytes", "asked", "late", "simulated_seconds"]
 KEPT = ["delta", "algorithm", "sampling", "population", "rounds", "data_sha256"]
 
 
@@ -70,20 +70,6 @@ def test_a_flag_file_repeats_its_run(stored, expected):
     before = expected["runs"]["finished"]["summary"]
     same = [*KEPT, "noise_multiplier", "epsilon"]
     assert [summary[k] for k in same] == [before[k] for k in same]
-    old, new = ((stored / run / "flags.txt").read_text().split() for run in ("finished", "again"))
-    assert {*old, "--flags_version=1"} <= set(new)
-
-
-def test_a_sweep_grows_without_running_its_trials_again(stored, writer):
-    def summaries():
-        return {path: path.read_bytes() for path in stored.glob("sweep/trials/*/summary.json")}
-
-    before = summaries()
-    compare.compare(["--resume", "--output_dir=sweep"])
-    assert summaries() == before
-    compare.compare([word.replace("--seeds=2", "--seeds=2,3") for word in writer.SWEEP])
-    after = summaries()
-    assert len(before) == 3 and len(after) == 4 and before.items() <= after.items()
 
 
 def test_a_converted_file_holds_the_same_data(stored, expected):

@@ -1,0 +1,336 @@
+"""Brings what earlier releases stored up to today's format. No other module knows a version.
+
+Each function takes what was read from a file and returns what today's code would have written. It
+may read the files beside that one, and never writes. Format 1 is that of release 0.1.0, and format
+2 that of 0.2.0.
+"""
+
+import collections
+import contextlib
+import hashlib
+import json
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tff_adaptive.errors import UserError
+from tff_adaptive.privacy.sharing import Reason
+from tff_adaptive.store import layout
+from tff_adaptive.store.layout import FORMAT_VERSION, read_json
+from tff_adaptive.user_code import FROM_PYTHON
+
+Stored = dict[str, Any]
+
+# The defaults of both releases, for flags that format 1 had. It wrote each into every `flags.txt`.
+_DEFAULTS: Stored = {
+    "data": "sample",
+    "classes": "all",
+    "test_fraction": 0.1,
+    "test_by": "example",
+    "model": "auto",
+    "algorithm": "fadabound",
+    "client_epochs": 1,
+    "batch_size": 20,
+    "final_learning_rate": 0.2,
+    "gamma": 0.03,
+    "bound_clock": "global",
+    "steps_per_round": 10,
+    "client_weighting": "uniform",
+    "server_optimizer": "momentum",
+    "server_schedule": "constant",
+    "weight_averaging": "polynomial",
+    "averaging_power": 8.0,
+    "delta": 1e-5,
+    "accountant": "pld",
+    "clipping": "adaptive",
+    "clip_norm": 0.3,
+    "clip_quantile": 0.5,
+    "clip_learning_rate": 0.2,
+    "sampling": "poisson",
+    "noise_at": "server",
+    "compression_bits": 0,
+    "secure_aggregation": False,
+    "max_colluding_fraction": 0.05,
+    "devices": "ideal",
+}
+# The flags that format 2 added, at the values that say what format 1 did.
+_ADDED_IN_2: Stored = {
+    "task": "classification",
+    "vocabulary": "characters",
+    "reading_version": 1,
+    "feature_scaling": "none",
+    "models_version": 1,
+    "max_client_examples": 0,
+    "client_momentum": 0.9,
+    "download_bits": 0,
+    "frozen_weights": "every_round",
+    "tight_accounting": False,
+    "mechanism": "gaussian",
+    "bfloat16": False,
+}
+_ADDED_IN_2_WITHOUT_DEFAULT = (
+    *("categorical_columns", "sheet", "text_column", "sequence_length", "gap_markers"),
+    *("categories", "target_offset", "target_scale", "preprocessing_share", "loss", "metrics"),
+    *("algorithm_args", "client_optimizer", "bands", "min_separation", "max_participations"),
+    *("deployment_population", "deployment_cohort", "deployment_epsilon"),
+)
+_DEFAULTS_OF_2 = _ADDED_IN_2 | {
+    "reading_version": 2,
+    "feature_scaling": None,
+    "models_version": 2,
+    "frozen_weights": "auto",
+    "tight_accounting": True,
+}
+_REMOVED_IN_3 = ("flags_version", "models_version", "tight_accounting", "bfloat16")
+_NOT_IN_A_TRIALS_NAME = (
+    *("eval_every", "eval_examples", "checkpoint_seconds", "flags_version", "runtime", "workers"),
+    *("ray_address", "native_kernels", "feature_cache_mb"),
+)
+# A run's record has these as it used them, and its trial's name has them as they were given.
+_SETTLED_BY_A_RUN = (
+    *("clients_per_round", "epsilon", "noise_multiplier", "clipping", "compression_bits"),
+    *("secure_aggregation", "noise_at", "deployment_epsilon"),
+)
+
+
+def _version(found: Any, path: Path) -> int:
+    if found not in range(1, FORMAT_VERSION + 1):
+        raise UserError(
+            f"{path} has format version {found}, and this release reads 1 to {FORMAT_VERSION}. "
+            "Use the release that wrote it, or a later one."
+        )
+    return found
+
+
+# Flags.
+
+
+def flag_file(flags: Stored, heading: str, file: Path) -> Stored:
+    """Takes a flag file's values, as text or as true and false, and its first line.
+
+    A file that no run wrote stays as it is.
+    """
+    if heading.startswith(layout.FLAGS_HEADING):
+        stated = heading.removeprefix(layout.FLAGS_HEADING).strip()
+        _version(int(stated) if stated.isdecimal() else stated, file)
+        return flags
+    if flags.get("flags_version") in ("1", "2"):
+        version = int(flags["flags_version"])
+    elif flags.keys() >= _DEFAULTS.keys() and "task" not in flags:
+        version = 1
+    else:
+        return flags
+    return _flags(flags, version, _facts(file.parent))
+
+
+def _flags(stored: Mapping[str, Any], version: int, facts: Mapping[str, Any]) -> Stored:
+    """Says with today's flags what these did. `facts` are from `_facts`."""
+    flags = (_ADDED_IN_2 if version == 1 else _DEFAULTS_OF_2) | dict(stored)
+    is_centred = str(flags["models_version"]) != "1"
+    if flags.get("model") == "auto" and not flags.get("initial_model") and facts:
+        flags["model"] = _automatic_model(facts, is_centred)
+    if flags.get("model") == "mlp" and not is_centred:
+        flags["model"] = "uncentred_mlp"
+    if flags["frozen_weights"] == "every_round":
+        flags["frozen_weights"] = "auto"
+        if flags.get("megabytes") and facts.get("rounds"):  # They would now buy more.
+            flags |= {"megabytes": None, "rounds": facts["rounds"]}
+    is_loose = str(flags["tight_accounting"]).lower() == "false"
+    if is_loose and flags.get("sampling") == "fixed" and flags.get("noise_at") != "client":
+        flags["accountant"] = "rdp"
+    return {name: value for name, value in flags.items() if name not in _REMOVED_IN_3}
+
+
+def _facts(run: Path) -> Stored:
+    """Returns the record of a run's model as it was stored, and the run's `rounds`, if known."""
+    facts: Stored = {}
+    with (
+        contextlib.suppress(OSError, KeyError, ValueError, zipfile.BadZipFile),
+        zipfile.ZipFile(run / layout.MODEL) as archive,
+    ):
+        facts = json.loads(archive.read(layout.MODEL_RECORD))
+        facts["rounds"] = facts["privacy_plans"][-1]["rounds"]
+        facts["rounds"] = max(facts["rounds"], read_json(run / layout.RECORD)["rounds_calibrated"])
+    return facts
+
+
+def _automatic_model(facts: Mapping[str, Any], is_centred: bool) -> str:
+    """Returns what `--model=auto` built."""
+    shape = facts["input_shape"]
+    if facts["model"] != "auto":
+        return facts["model"]
+    if facts.get("vocabulary"):
+        return "ngram"
+    if shape == [28, 28, 1]:
+        return "fixed_cnn"
+    if len(shape) == 2:
+        return "cnn_1d"
+    has_images = is_centred and facts.get("reading", {}).get("has_images")
+    return "colour_cnn" if has_images and shape[2] == 3 and min(shape[:2]) >= 8 else "mlp"
+
+
+# A run's folder.
+
+
+def run_record(stored: Stored, run: Path) -> Stored:
+    """Takes the content of `run.json`."""
+    version = _version(stored.pop("format_version", None), run / layout.RECORD)
+    if version == FORMAT_VERSION:
+        return stored
+    if version == 1:  # It knew a model by a weaker hash, and had none of the algorithm.
+        stored["fingerprints"]["model_outline"] = stored["fingerprints"].pop("model")
+    reasons = [Reason.EARLIER_RELEASE, *[Reason.SEED] * stored.pop("seeded")]
+    # That release may have run rounds beyond its last checkpoint, and this one would not replay
+    # them to the bit. So the run keeps its cohorts and its noise multiplier, and gets new draws.
+    taken_over = [stored["scope"], [file.name for file in layout.checkpoints_in(run)[:1]]]
+    return stored | {
+        "flags": _flags(stored["flags"], version, _facts(run)),
+        "noise_scope": _sha256(["continued in format 3", *taken_over]),
+        "earlier_plans": list(map(_plan, stored["earlier_plans"])),
+        "not_safe_because": [reason.name for reason in reasons],
+    }
+
+
+def checkpoint_header(stored: Stored, file: Path) -> Stored:
+    if _version(stored["format_version"], file) == 1:
+        stored["old_noise_rounds"] = stored["round"]
+    return stored
+
+
+def summary(stored: Stored, file: Path) -> Stored:
+    if _version(stored.get("format_version"), file) < FORMAT_VERSION:
+        stored["safe_to_share"] = False
+    return stored
+
+
+def model_record(stored: Stored, file: Path) -> Stored:
+    """Takes the record inside the model's `file`."""
+    version = _version(stored.pop("format_version", None), file)
+    if version == FORMAT_VERSION:
+        return stored
+    if version == 1:
+        added: Stored = {"task": "classification", "reading": {}, "encoding": None}
+        added |= {"vocabulary": [], "feature_names": [], "from_elsewhere": False}
+        stored = added | {"finished": _has_finished(file), **stored}
+    return {"simulated_clients": False, **stored} | {
+        "privacy_plans": list(map(_plan, stored["privacy_plans"])),
+        "not_safe_because": [Reason.EARLIER_RELEASE.name],
+    }
+
+
+def _has_finished(file: Path) -> bool:
+    """Format 1 said so only by a summary. A model without its run's folder is taken as finished."""
+    in_a_run = file.name == layout.MODEL and (file.parent / layout.RECORD).exists()
+    return not in_a_run or (file.parent / layout.SUMMARY).exists()
+
+
+def _plan(stored: Stored) -> Stored:
+    """Format 1 had its flawed Gaussian sampler in every round, and did not count them."""
+    kept = {name: stored[name] for name in stored.keys() - {"tight_accounting", "seeded"}}
+    return {"old_noise_rounds": stored["rounds"], **kept}
+
+
+def clients(stored: Stored, run: Path, runs: int) -> Stored:
+    """Takes the content of `clients.json`, for a model that so many runs went into."""
+    if "ids" not in stored:
+        return stored
+    is_whole = stored["ids"] is not None
+    if stored.get("groupings"):
+        return {"is_whole": is_whole, "groupings": stored["groupings"]}
+    # Format 1 kept the marks of all runs together, and the data flags of the last.
+    known = {}
+    if runs == 1 and (run / layout.RECORD).exists():
+        record = read_json(run / layout.RECORD)
+        source = record["flags"]["data"]
+        known = {
+            "source": None if source == FROM_PYTHON else source,
+            "client_column": record["flags"]["client_column"],
+            "data_sha256": record["fingerprints"]["data"],
+        }
+    marks = collections.defaultdict(list)
+    for key, name in stored.get("marks", ()):
+        marks[name.startswith("simulated_")].append((key, name))
+    groupings = [{"simulated": kind, "marks": own, **known} for kind, own in marks.items()]
+    return {"is_whole": is_whole, "groupings": groupings}
+
+
+# Sweeps.
+
+
+def sweep_record(stored: Stored, root: Path) -> Stored:
+    """Takes the content of `sweep_record.json`, and adds `earlier` for the functions below."""
+    version = _version(stored.pop("format_version", None), root / layout.SWEEP_RECORD)
+    if version == FORMAT_VERSION:
+        return stored
+    configurations = [each for arm in stored["arms"] for each in arm["configurations"]]
+    version = configurations[0]["flags"].get("flags_version", version)
+    earlier: Stored = {"version": version, "facts": {}, "trials": []}
+    begun = {}
+    for each in configurations:
+        for file in sorted((root / layout.TRIALS).glob(f"{each['name']}-seed*/{layout.RECORD}")):
+            with contextlib.suppress(UserError):
+                begun[each["name"]] = read_json(file)["flags"]
+            if each["flags"].get("model", "auto") == "auto" or not earlier["facts"]:
+                earlier["facts"] = _facts(file.parents[1]) or earlier["facts"]
+    earlier["facts"].pop("rounds", None)  # They are one trial's.
+    for each in configurations:
+        given = _DEFAULTS | each["flags"]
+        each["flags"] = trial_flags(each["flags"], earlier)
+        if ran := begun.get(each["name"]):
+            ran |= {
+                n: given.get(n) for n in _SETTLED_BY_A_RUN if n in ran and ran[n] != given.get(n)
+            }
+            earlier["trials"].append({"name": each["name"], "flags": each["flags"], "hashed": ran})
+    return stored | {"earlier": earlier}
+
+
+def trial_flags(given: Mapping[str, Any], earlier: Mapping[str, Any] | None) -> Stored:
+    """In a sweep that an earlier release began, states its defaults for what was left out."""
+    if earlier is None:
+        return dict(given)
+    version, facts = earlier["version"], earlier["facts"]
+    flags = _DEFAULTS | {name: value for name, value in given.items() if name != "preset"}
+    plain = {"fadabound": "adabound", "fadam": "adam", "fedavg": "sgd"}.get(flags["algorithm"])
+    client = plain or flags.get("client_optimizer") or flags["algorithm"]
+    is_sgd, server = client in ("sgd", "fedprox"), flags["server_optimizer"]
+    rest: Stored = {
+        "client_learning_rate": 0.05 if is_sgd else 0.001,
+        "server_learning_rate": {"sgd": 1.0, "momentum": 0.6, "adagrad": 0.1}.get(server, 0.01),
+        "server_momentum": {"sgd": 0.0, "momentum": 0.8, "adagrad": 0.0}.get(server, 0.9),
+    }
+    if "megabytes" not in flags:
+        rest["rounds"] = 100
+    model = flags["model"]
+    if facts:
+        rest["clients_per_round"] = min(150, facts["privacy_plans"][-1]["population"])
+        model = _automatic_model(facts, True) if model == "auto" else model
+    is_private = flags.get("noise_multiplier") != 0
+    if model == "additive":
+        rest |= {"clip_quantile": 0.8} | ({"client_learning_rate": 0.01} if is_sgd else {})
+    elif model in ("ngram", "large_ngram") and facts.get("task") == "next_token" and is_private:
+        rest |= {"final_learning_rate": 1.0, "batch_size": 8, "max_client_examples": 48}
+        rest |= {"client_learning_rate": 0.5} if is_sgd else {}
+        rest |= {"server_learning_rate": 0.3} if server == "momentum" else {}
+        if given.keys().isdisjoint(("clip_quantile", "clip_learning_rate")):
+            rest |= {"clipping": "fixed", "clip_norm": 0.4}
+    flags = _flags(
+        flags | {name: rest[name] for name in rest.keys() - given.keys()}, version, facts
+    )
+    return {name: value for name, value in sorted(flags.items()) if value is not None}
+
+
+def names_its_files(trial: Mapping[str, Any], contents: Mapping[str, Any]) -> bool:
+    """Whether one of `earlier["trials"]` was named for these hashes of the data and other files."""
+    hashed = {
+        name: value
+        for name, value in trial["hashed"].items()
+        if name not in _NOT_IN_A_TRIALS_NAME
+        and not (name in _ADDED_IN_2 and value == _ADDED_IN_2[name])
+        and not (name in _ADDED_IN_2_WITHOUT_DEFAULT and value in (None, []))
+    }
+    return trial["name"].endswith(_sha256(hashed | dict(contents))[:12])
+
+
+def _sha256(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
