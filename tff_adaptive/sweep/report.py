@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tff_adaptive.files import write_text
-from tff_adaptive.sweep import tables
+from tff_adaptive.sweep import differences, tables
 from tff_adaptive.sweep.charts import Chart, charts_of
 from tff_adaptive.sweep.hparams import write_hparams
+from tff_adaptive.sweep.latex import results_tex
 from tff_adaptive.sweep.plots import save_plots
 from tff_adaptive.sweep.standings import Standing, warnings_about
 from tff_adaptive.text_tables import escaped, markdown, one_line
@@ -25,6 +26,7 @@ def write_report(root: Path, standings: Sequence[Standing], say: Callable[[str],
     charts = charts_of(standings)
     tables.write_csv_files(root, standings)
     write_text(root / REPORT, _page(root, standings, charts))
+    write_text(root / "results.tex", results_tex(standings))
     save_plots(root / PLOTS, charts, say)
     write_hparams(root / HPARAMS, standings)
 
@@ -55,8 +57,11 @@ def _page(root: Path, standings: Sequence[Standing], charts: Sequence[Chart]) ->
         "the model serves worst. The trivial baseline is that of the best constant prediction.",
         f"{_TUNING} {_SEEDS}" if seeded else _TUNING,
         "As CSV: [these results](results.csv), [every configuration](configurations.csv) and "
-        "[every trial](trials.csv).",
+        "[every trial](trials.csv). For a paper: [results.tex](results.tex).",
     ]
+    if gaps := tables.differences_table(standings):
+        against = f"Each method against the best of its condition, by {differences.METHOD}."
+        parts += ["## Differences", against, markdown(gaps)]
     if warnings := warnings_about(standings):
         parts += ["## Warnings", "\n".join(f"- {escaped(text)}" for text in warnings)]
     if trouble := tables.trouble_table(root, standings):

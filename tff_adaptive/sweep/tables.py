@@ -9,7 +9,7 @@ from typing import Any
 
 from tff_adaptive.files import write_text
 from tff_adaptive.privacy.accounting import round_up
-from tff_adaptive.sweep import measures, values
+from tff_adaptive.sweep import differences, measures, values
 from tff_adaptive.sweep.runs import FINISHED
 from tff_adaptive.sweep.standings import Outcome, Standing, measures_of
 from tff_adaptive.text_tables import as_spreadsheet_text
@@ -102,6 +102,18 @@ def results_table(standings: Sequence[Standing]) -> list[list[str]]:
                     values.described(outcome.swept),
                 ]
             )
+    return _without_blank_columns(rows)
+
+
+def differences_table(standings: Sequence[Standing]) -> list[list[str]]:
+    """Lists the methods that could be tested against the best of their condition."""
+    rows = [["condition", "method", "behind the best by", "p", "the seeds tell them apart"]]
+    for measure in measures_of(standings):
+        for condition, entries in differences.by_condition(standings, measure).items():
+            for entry in (entry for entry in entries if entry.p_value is not None):
+                gap = measures.shown(measure.test, entry.behind).replace("%", " points")
+                verdict = "yes" if entry.is_worse else "no"
+                rows.append([condition, entry.method, gap, f"{entry.p_value:.2g}", verdict])
     return _without_blank_columns(rows)
 
 
