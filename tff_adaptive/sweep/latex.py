@@ -39,7 +39,8 @@ _SPECIAL = {
     "μ": r"$\mu$",
 }
 # What pdfLaTeX sets in its default font encoding: these, and Latin letters with these accents.
-_KNOWN, _ACCENTS = "ßæÆøØœŒłŁı²³±×°–—‘’“”", "\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327"
+_KNOWN = "ßæÆøØœŒłŁı²³±×°–—‘’“”"  # noqa: RUF001
+_ACCENTS = "\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327"
 
 
 def results_tex(standings: Sequence[Standing]) -> str:
