@@ -63,7 +63,8 @@ class Products(Factors):
         return self._multiplied()
 
     def _multiplied(self) -> tf.Tensor:
-        products = tf.matmul(*self._tensors, transpose_a=True)
+        """Returns the gradients of the kernel's transpose: turning the outputs' is the cheaper."""
+        products = tf.matmul(*reversed(self._tensors), transpose_a=True)
         return tf.reshape(products, [-1, self._shape.num_elements()])
 
     def _ghost_is_cheaper(self, terms: int | tf.Tensor) -> bool | tf.Tensor:
@@ -98,7 +99,8 @@ class Products(Factors):
 
     def weighted_sum(self, scales: tf.Tensor) -> tf.Tensor:
         if self._is_multiplied_out:
-            return tf.reshape(_weighted_sum(self._gradients, scales), self._shape)
+            turned = tf.reshape(_weighted_sum(self._gradients, scales), [self._shape[-1], -1])
+            return tf.reshape(tf.transpose(turned), self._shape)
         a, g = (_without_left_out(tensor, scales) for tensor in self._tensors)
         a, g = (tf.reshape(t, [-1, t.shape[-1]]) for t in (a, g * scales[:, None, None]))
         return tf.reshape(tf.matmul(a, g, transpose_a=True), self._shape)

@@ -20,6 +20,8 @@ Layer: TypeAlias = tf.keras.layers.Layer
 # Gives a tensor with rows on its first axis the shape (units, terms, *last).
 ByUnit = Callable[..., tf.Tensor]
 
+# Copying a few channels at a time is slower than a product with a matrix of zeros and ones.
+_MOST_FOR_A_PRODUCT = 300
 _CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
 _NORMALIZATIONS = (layers.BatchNormalization, layers.GroupNormalization, layers.LayerNormalization)
 _ROW_WISE_PACKAGES = ["activation", "convolutional", "merging", "pooling", "regularization"]
@@ -144,15 +146,28 @@ def _patches(layer: Layer, x: tf.Tensor) -> tf.Tensor:
         starts = np.arange(0, size + sum(margins[-1]) - reach, stride)
         windows.append(starts[:, None] + np.arange(taps) * dilation)
     # The last axis first. The others then copy whole rows of the kernel, which is far quicker.
-    x = tf.gather(tf.pad(x, [(0, 0), *margins, (0, 0)]), windows[-1], axis=rank)
+    x = _along_last_axis(x, windows[-1], margins[-1])
     if rank == 1:
         return x
-    grid = np.arange(math.prod(x.shape[1:-2])).reshape(x.shape[1:-2])
+    x = tf.pad(x, [(0, 0), *margins[:-1], (0, 0), (0, 0)])
+    grid = np.arange(math.prod(x.shape[1:-1])).reshape(x.shape[1:-1])
     for axis in reversed(range(rank - 1)):
         grid = np.take(grid, windows[axis], axis)
     grid = grid.transpose([*range(0, grid.ndim, 2), *range(1, grid.ndim, 2)])
-    rows = tf.reshape(x, [-1, math.prod(x.shape[1:-2]), math.prod(x.shape[-2:])])
+    rows = tf.reshape(x, [-1, math.prod(x.shape[1:-1]), x.shape[-1]])
     return tf.gather(rows, grid.ravel(), axis=1)
+
+
+def _along_last_axis(x: tf.Tensor, windows: np.ndarray, margins: tuple[int, int]) -> tf.Tensor:
+    """Returns the windows along the last axis of space, each with its channels as one vector."""
+    *leading, size, channels = x.shape[1:]
+    if size * channels**2 <= _MOST_FOR_A_PRODUCT:
+        picks = np.kron(np.arange(size)[:, None] == windows.ravel() - margins[0], np.eye(channels))
+        x = tf.reshape(x, [-1, size * channels]) @ np.float32(picks)
+    else:
+        x = tf.pad(x, [(0, 0)] * (len(leading) + 1) + [margins, (0, 0)])
+        x = tf.gather(x, windows, axis=len(leading) + 1)
+    return tf.reshape(x, [-1, *leading, len(windows), windows.shape[1] * channels])
 
 
 def _embedding(layer: Layer, x: tf.Tensor, call: Callable[[], tf.Tensor], record: Any) -> tf.Tensor:
