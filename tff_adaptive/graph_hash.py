@@ -17,6 +17,8 @@ _LABELS = ("shared_name", "debug_name", "container", "message", "metadata", "tok
 _STATEFUL_DRAWS = ("Random", "TruncatedNormal", "ParameterizedTruncated", "Multinomial", "Rng")
 _PYTHON_CALLS = ("PyFunc", "EagerPyFunc")
 _FROM_OUTSIDE = (*_PYTHON_CALLS, "Timestamp", "ReadFile", "Stateful")
+# The name of our own calls to Python, whose results follow from their inputs.
+KEYED_DRAW = "tff_adaptive_keyed_draw"
 _blocks: dict[int, Any] = {}
 
 
@@ -55,13 +57,17 @@ def nodes_of(graph: tf.compat.v1.GraphDef) -> Iterator[Any]:
 
 def is_repeatable(graph: tf.compat.v1.GraphDef) -> bool:
     """Whether a graph's results follow from its inputs: no unseeded draw and no call to Python."""
-    ops = {node.op for node in nodes_of(graph)} - {"StatefulPartitionedCall"}
+    ops = _ops(graph) - {"StatefulPartitionedCall"}
     return not any(op.startswith(_STATEFUL_DRAWS + _FROM_OUTSIDE) for op in ops)
 
 
 def calls_python(graph: tf.compat.v1.GraphDef) -> bool:
     """Whether a graph calls a Python function, which could keep state between its calls."""
-    return any(node.op.startswith(_PYTHON_CALLS) for node in nodes_of(graph))
+    return any(op.startswith(_PYTHON_CALLS) for op in _ops(graph))
+
+
+def _ops(graph: tf.compat.v1.GraphDef) -> set[str]:
+    return {node.op for node in nodes_of(graph) if KEYED_DRAW not in node.name}
 
 
 def has_seeded_stream(graph: tf.compat.v1.GraphDef) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tff_adaptive.aggregation import compression, encoding, gaussian_noise, secure_sum, vectors
-from tff_adaptive.privacy import queries
+from tff_adaptive.privacy import draws, queries
 from tff_adaptive.privacy.graph_keys import split_key
 from tff_adaptive.privacy.plan import PrivacyPlan
 
@@ -214,7 +214,8 @@ class _SiloSums(Codec):
         if not self._plan.trust.noise_in_shares:
             return integers
         variance = tf.cast(shares, tf.float64) * self._grid.noise_stddev**2 / self._plan.population
-        query = queries.KeyedSkellamSumQuery(self._grid.norm_bound, tf.sqrt(variance), key)
+        source = draws.for_plan(self._plan)
+        query = queries.KeyedSkellamSumQuery(self._grid.norm_bound, tf.sqrt(variance), key, source)
         return queries.noised(query, integers)
 
 

@@ -112,12 +112,15 @@ class _Steps:
         # A client without examples must move the count no more than one who is absent.
         bit = tf.where(norm > 0, 0.5 - tf.cast(clipped, tf.float32), 0.0)
         message, saved = self.codec.encode(public, update, bit, ticket["key"], ticket["asked"])
-        totals = tf.stack([tf.cast(x, tf.float64) for x in (1, norm, clipped, ~finite, saved)])
-        return (totals, *message.plain), message.masked
+        totals = tf.stack([tf.cast(x, tf.float64) for x in (norm, clipped, ~finite, saved)])
+        # Of all that a round sums in the clear, a real site sends only what is named `sent`.
+        sent = tf.constant(1, tf.float64), *message.plain
+        return OrderedDict(unprotected=totals, sent=sent), message.masked
 
     def server(self, state: Any, plain: Any, masked: Any) -> Any:
         plan = self.plan
-        totals, *plain = plain
+        (reports, *plain), totals = plain["sent"], plain["unprotected"]
+        totals = tf.concat([[reports], totals], 0)
         noise_key, next_noise_key = split_key(state["noise_key"], 2)
         sums = Message(tuple(plain), tuple(masked))
         total, count, stddev = self.codec.decode(self.announce(state), sums, noise_key)

@@ -147,9 +147,7 @@ class Accountant:
         """Returns epsilon as a function of delta."""
         steps = _steps(charge)
         if self.method(charge) == "rdp":
-            curves = [(_rdp(step), count) for step, count in steps]
-            orders = sorted(set.intersection(*(set(curve) for curve, _ in curves)))
-            total = [sum(max(c[a], _SMALLEST_RDP) * n for c, n in curves) for a in orders]
+            orders, total = zip(*divergences(charge).items(), strict=True)
             return lambda delta: rdp_privacy_accountant.compute_epsilon(orders, total, delta)[0]
         if noise := self._single_gaussian(charge):
             return functools.partial(_gaussian_epsilon, noise)
@@ -163,6 +161,13 @@ class Accountant:
 
 # A sweep's trials ask for the same values. Unfolded events can be hashed.
 _remembered_epsilon = functools.lru_cache(maxsize=4096)(Accountant._epsilon)
+
+
+def divergences(charge: Charge) -> dict[float, float]:
+    """Returns the Renyi divergence of a charge's events, by order. It must have some."""
+    curves = [(_rdp(step), count) for step, count in _steps(charge)]
+    orders = sorted(set.intersection(*(set(curve) for curve, _ in curves)))
+    return {a: sum(max(c[a], _SMALLEST_RDP) * n for c, n in curves) for a in orders}
 
 
 def zcdp(charge: Charge) -> float | None:

@@ -10,14 +10,16 @@ from typing import Any
 
 import tensorflow as tf
 
+from tff_adaptive.privacy.draws import PHILOX, Philox
+
 # The noised value is rounded to this fraction of the noise's standard deviation.
 _RESOLUTION = 2.0**-32
 
 
-def standard_normal(shape: tf.TensorShape, key: tf.Tensor) -> tf.Tensor:
+def standard_normal(shape: tf.TensorShape, key: tf.Tensor, draws: Philox = PHILOX) -> tf.Tensor:
     """Returns independent standard normal float64 values, by the Box-Muller transform."""
     size = math.prod(shape)
-    words = tf.random.stateless_uniform([3, -(-size // 2)], key, None, None, tf.int64, alg="philox")
+    words = draws.words([3, -(-size // 2)], key)
     return tf.reshape(tf.concat(box_muller(*tf.unstack(words, 3)), 0)[:size], shape)
 
 

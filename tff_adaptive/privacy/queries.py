@@ -11,6 +11,7 @@ import tensorflow as tf
 import tensorflow_privacy as tfp
 
 from tff_adaptive.privacy import normal
+from tff_adaptive.privacy.draws import PHILOX, Philox
 from tff_adaptive.privacy.graph_keys import split_key
 from tff_adaptive.privacy.mechanisms.base import Mechanism
 
@@ -84,7 +85,10 @@ class KeyedSkellamSumQuery(tfp.SumAggregationDPQuery):
     variance. `dp_accounting` has no event for it: `PrivacyPlan` does the accounting.
     """
 
-    def __init__(self, l2_norm_bound: Any, stddev: Any, key: tf.Tensor) -> None:
+    def __init__(
+        self, l2_norm_bound: Any, stddev: Any, key: tf.Tensor, draws: Philox = PHILOX
+    ) -> None:
+        self._draws = draws
         self._state = KeyedState(l2_norm_bound, tf.cast(stddev, tf.float64), key)
 
     def initial_global_state(self) -> KeyedState:
@@ -95,7 +99,7 @@ class KeyedSkellamSumQuery(tfp.SumAggregationDPQuery):
 
         def add(total: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
             shape = tf.concat([[2], tf.shape(total)], 0)
-            up, down = tf.unstack(tf.random.stateless_poisson(shape, key, rate, tf.int64), 2)
+            up, down = tf.unstack(self._draws.poisson(shape, key, rate), 2)
             return total + tf.ensure_shape(up - down, total.shape)
 
         return *_add_noise(sample_state, global_state, add), dp_accounting.UnsupportedDpEvent()

@@ -369,6 +369,8 @@ class PlanSettings(PrivacySettings, PlanSizes):
       steps_per_round: A silo's steps in a round.
       silo_noise_ratios: With silos' own noise, each one's multiplier over `noise_multiplier`. They
         are calibrated with it. A resumed run gives those that it began with.
+      real_sites: Whether the silos are on their own machines. They then draw from a cryptographic
+        generator, and shared noise is charged against the server.
       defaults_used: The sampler's limits that the plan chose itself, with their values.
     """
 
@@ -384,6 +386,7 @@ class PlanSettings(PrivacySettings, PlanSizes):
     batch_size: int = 0
     steps_per_round: int = 1
     silo_noise_ratios: tuple[float, ...] | None = None
+    real_sites: bool = False
     defaults_used: tuple[tuple[str, int], ...] = dataclasses.field(default=(), repr=False)
 
     def __post_init__(self) -> None:

@@ -107,6 +107,8 @@ class Dataflow:
         self.secure_sums: list[SecureSum] = []
         # Broadcast values named `mask_bounds`: the fractions that may drop out and may collude.
         self.mask_bounds: list[Leaf] = []
+        # The totals of summed values named `sent`: all that leaves a real site in the clear.
+        self.sent: list[Leaf] = []
         self._at_clients = False
         spec = computation.type_signature.parameter
         argument = None if spec is None else _fed(spec, Phase.BEFORE)
@@ -182,7 +184,12 @@ class Dataflow:
         if name == "aggregate":
             return self._aggregate(signature.parameter[2].result, *argument)
         if name in ("sum", "min", "max"):
-            return self._reduce(name, argument, signature.result.member)
+            spec = signature.result.member
+            total = self._reduce(name, argument, spec)
+            if name == "sum" and isinstance(spec, tff.StructType):
+                named = zip(tff.structure.name_list_with_nones(spec), total, strict=True)
+                self.sent += flatten([value for field, value in named if field == "sent"])
+            return total
         if name in ("mean", "weighted_mean"):
             return self._mean(name, argument, signature.result.member)
         if name in ("secure_sum", "secure_sum_bitwidth", "secure_modular_sum"):

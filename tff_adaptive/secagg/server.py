@@ -17,11 +17,18 @@ class RoundAbandoned(Exception):
 class Server:
     """The server of one round, whose methods are the protocol's steps in order."""
 
-    def __init__(self, adverts: Sequence[bytes], bounds: graph.Bounds, layout: Layout) -> None:
+    def __init__(
+        self, adverts: Sequence[bytes], bounds: graph.Bounds | int, layout: Layout
+    ) -> None:
+        """In place of `bounds`, a number of shares joins all clients, with that threshold."""
         self._adverts = [messages.ADVERT.unpack(advert) for advert in adverts]
         self._layout = layout
-        self._max_dropped = bounds.max_dropped(len(adverts))
-        self._shape = graph.choose_shape(len(adverts), bounds)
+        if isinstance(bounds, int):
+            self._max_dropped = len(adverts) - bounds
+            self._shape = graph.Shape(len(adverts) - 1, bounds)
+        else:
+            self._max_dropped = bounds.max_dropped(len(adverts))
+            self._shape = graph.choose_shape(len(adverts), bounds)
         self._neighbours = graph.draw_neighbours(len(adverts), self._shape.degree)
         self._survivors: frozenset[int] = frozenset()
 

@@ -21,6 +21,7 @@ from tff_adaptive.learning.silos.clipping import Rows, Tally, UnitGradients
 from tff_adaptive.learning.silos.feed import SiloFeed
 from tff_adaptive.learning.steppers import build_stepper
 from tff_adaptive.privacy import normal
+from tff_adaptive.privacy.draws import PHILOX, Philox
 from tff_adaptive.privacy.graph_keys import split_key
 
 
@@ -30,7 +31,15 @@ class SampledSums:
     An algorithm's `gradient_transform` is applied to each unit's own gradient, before the clip.
     """
 
-    def __init__(self, model: Any, algorithm: Algorithm, feed: SiloFeed, clip_norm: float) -> None:
+    def __init__(
+        self,
+        model: Any,
+        algorithm: Algorithm,
+        feed: SiloFeed,
+        clip_norm: float,
+        draws: Philox = PHILOX,
+    ) -> None:
+        self._draws = draws
         self._model, self._feed, self._clip_norm = model, feed, clip_norm
         self._algorithm = Algorithm(gradient_transform=algorithm.gradient_transform)
         self.trainable = tf.nest.flatten(model.trainable_variables)
@@ -44,7 +53,7 @@ class SampledSums:
 
         def sums(sampling_key: tf.Tensor, model_key: tf.Tensor, tally: Tally) -> Any:
             key, spare = split_key(sampling_key, 2)
-            draws = tf.random.stateless_uniform(tf.shape(rows.sizes), key, dtype=tf.float64)
+            draws = self._draws.uniform(tf.shape(rows.sizes), key)
             chosen = tf.cast(tf.where(draws < rate)[:, 0], tf.int32)
             found, tally = self._gradients.clipped_sum(rows, chosen, clip_norm, model_key, tally)
             return self._feed.finish(silo_input, found, clip_norm, rate, spare), tally
@@ -62,10 +71,10 @@ class SampledSums:
         return parts.step_gradient(self._algorithm, gradient(), client)
 
 
-def noised(sums: Tensors, stddev: tf.Tensor, key: tf.Tensor) -> Tensors:
+def noised(sums: Tensors, stddev: tf.Tensor, key: tf.Tensor, draws: Philox = PHILOX) -> Tensors:
     """Returns float32 sums with Gaussian noise."""
     vector = tf.concat([tf.reshape(part, [-1]) for part in sums], 0)
-    vector = normal.add_noise(vector, stddev, normal.standard_normal(vector.shape, key))
+    vector = normal.add_noise(vector, stddev, normal.standard_normal(vector.shape, key, draws))
     pieces = tf.split(vector, [part.shape.num_elements() for part in sums])
     return [tf.reshape(piece, part.shape) for piece, part in zip(pieces, sums, strict=True)]
 

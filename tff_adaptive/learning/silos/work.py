@@ -16,6 +16,7 @@ from tff_adaptive.learning.local_training import assign, read, variables_in_use,
 from tff_adaptive.learning.silos.clipping import Tally
 from tff_adaptive.learning.silos.feed import SiloFeed
 from tff_adaptive.learning.silos.training import Descent, SampledSums, noised
+from tff_adaptive.privacy import draws
 from tff_adaptive.privacy.plan import PrivacyPlan
 
 OrderedDict = collections.OrderedDict
@@ -61,7 +62,7 @@ class _SiloWork(abc.ABC):
         def train(state: Any, weights: Any, silo_input: Any) -> Any:
             with tf.variable_creator_scope(skip_initializer):
                 model = make_model()
-            sums = SampledSums(model, algorithm, feed, self._clip_norm)
+            sums = SampledSums(model, algorithm, feed, self._clip_norm, draws.for_plan(plan))
             send = self._sender(sums)
 
             def run(state: Any, weights: Any, silo_input: Any) -> Any:
@@ -146,7 +147,8 @@ class _LocalSteps(_SiloWork):
             def gradient(number: tf.Tensor, tally: Tally) -> Any:
                 sampling_key, noise_key = tf.unstack(tf.gather(secrets, number))
                 found, tally = of_step(sampling_key, tf.gather(keys, number), tally)
-                found = noised(found, stddev, noise_key) if plan.is_private else found
+                if plan.is_private:
+                    found = noised(found, stddev, noise_key, draws.for_plan(plan))
                 return [tf.cast(part, tf.float32) / batch for part in found], tally
 
             saved = [tf.gather(table, silo) for table in state["optimizers"]]

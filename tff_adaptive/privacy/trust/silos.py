@@ -4,6 +4,7 @@ Every silo takes part in every round, and only the sampling inside a silo earns 
 person in several silos is counted in the `max_silos_per_unit` dearest.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -116,13 +117,22 @@ class NoiseInShares(_SharedNoise):
         fractions = plan.max_dropout_fraction or 0, plan.max_colluding_fraction
         return plan.population - sum(math.floor(f * plan.population + 1e-9) for f in fractions)
 
-    def charge_with_shares(self, shares: int, rounds: int) -> Charge:
-        """What the rounds cost against someone to whom only so many silos' shares are unknown."""
+    def charge_among(self, silos: Sequence[Silo], mechanism: Mechanism, rounds: int) -> Charge:
+        """Real sites spend their budgets against the server, so that is their run's epsilon."""
+        shares = self.honest_silos if self.plan.real_sites else self.plan.population
+        return self.charge_of_shares(silos, shares, rounds)
+
+    def charge_of_shares(self, silos: Sequence[Silo], shares: int, rounds: int) -> Charge:
         if shares < 1:
             return Charge(delta=1)
+        part = math.sqrt(shares / self.plan.population)
+        silos = [dataclasses.replace(s, noise_multiplier=s.noise_multiplier * part) for s in silos]
+        return super().charge_among(silos, Skellam(()), rounds)
+
+    def charge_with_shares(self, shares: int, rounds: int) -> Charge:
+        """What the rounds cost against someone to whom only so many silos' shares are unknown."""
         assert self.plan.noise_multiplier is not None
-        noise = self.plan.noise_multiplier * math.sqrt(shares / self.plan.population)
-        return self.charge(Skellam(()), noise, rounds)
+        return self.charge_of_shares(self.silos(self.plan.noise_multiplier), shares, rounds)
 
     def charge_against_server(self, rounds: int, keyed: bool) -> Charge:
         return self.charge_with_shares(self.honest_silos, rounds)
