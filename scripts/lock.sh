@@ -10,7 +10,7 @@ compile() {
   uv pip compile pyproject.toml --quiet --universal --python-version=3.10 --no-annotate \
     --custom-compile-command='make lock' --output-file="$list" "$@"
   # Drop the markers that hold wherever TFF runs, which uv repeats on every line.
-  sed -i -E "s/ and (sys_platform|implementation_name|platform_python_implementation) == '\w+'//g
+  sed -i -E "s/ and (sys_platform|platform_machine|implementation_name|platform_python_implementation) == '\w+'//g
              s/ ; python_full_version < '3.12'$//" "$list"
 }
 
