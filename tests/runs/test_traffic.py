@@ -36,7 +36,6 @@ def schedule(population, **flags):
 @pytest.mark.parametrize(
     ("flags", "rounds"),
     [
-        ({"frozen_weights": "every_round"}, 10**6 // (10 * (2 * EXACT + FROZEN))),
         ({"frozen_weights": "shipped"}, 10**6 // (10 * 2 * EXACT)),
         ({"model": "fixed_cnn"}, 10**6 // (10 * 2 * EXACT)),
         ({}, (10**6 - 40 * FROZEN) // (10 * 2 * EXACT)),  # By then nearly all 40 have been met.
@@ -50,10 +49,10 @@ def test_megabytes_buy_rounds(population, flags, rounds):
 def test_the_simulated_clock_follows_the_download(population):
     seconds = [
         schedule(population, devices="simulated", **flags).fleet.nominal_seconds
-        for flags in ({"frozen_weights": "every_round"}, {}, {"download_bits": 4})
+        for flags in ({"download_bits": 8}, {}, {"download_bits": 4})
     ]
     ratio = (seconds[0] - seconds[1]) / (seconds[1] - seconds[2])
-    np.testing.assert_allclose(ratio, FROZEN / (EXACT - ROUNDED), rtol=1e-6)
+    np.testing.assert_allclose(ratio, (8 + 300 + 8 + 3 - EXACT) / (EXACT - ROUNDED), rtol=1e-6)
 
 
 def test_each_client_gets_the_frozen_weights_once_even_across_a_resume(

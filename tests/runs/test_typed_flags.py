@@ -31,7 +31,7 @@ IDLE = """
 SOMETIMES_IDLE = """
     workers native_kernels client_column label_column ignore_columns text_column image_shape test_by
     feature_offset feature_scale deployment_population deployment_cohort pixel_range polarity
-    orientation categorical_columns feature_scaling gap_markers categories bfloat16
+    orientation categorical_columns feature_scaling gap_markers categories
 """
 # These take effect in every run that accepts them.
 NEVER_IDLE = """
@@ -85,7 +85,7 @@ def test_exactly_the_typed_flags_without_effect_get_a_warning(tmp_path, capsys):
     [
         (
             {"runtime": "tff"},
-            "workers native_kernels bfloat16",
+            "workers native_kernels",
             "gamma clip_norm delta averaging_power",
         ),
         ({"noise_multiplier": 0}, "deployment_population deployment_cohort", "clip_quantile"),

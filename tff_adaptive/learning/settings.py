@@ -214,9 +214,9 @@ class ServerSettings(Settings):
     frozen_weights: str = setting(
         "auto",
         "How clients get the weights that are not trained, for counting traffic: shipped with "
-        "their program, sent once to each, or sent in every round. auto is shipped for a built-in "
-        "model without --initial_model, and otherwise once.",
-        choices=("auto", "shipped", "once", "every_round"),
+        "their program, or sent once to each. auto is shipped for a built-in model "
+        "without --initial_model, and otherwise once.",
+        choices=("auto", "shipped", "once"),
         tunable=False,
     )
 

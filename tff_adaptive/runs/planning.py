@@ -68,7 +68,7 @@ def make_schedule(
     update_bytes = upload_bytes_per_client(draft(), trainable)
     examples = config.client.steps_per_round * (config.client.batch_size or _NOMINAL_BATCH)
     work = Work(
-        examples=examples, download_bytes=download.bytes_per_round, upload_bytes=update_bytes
+        examples=examples, download_bytes=download.trainable_bytes, upload_bytes=update_bytes
     )
     ids = population.train.ids.tolist()
     fleet = Fleet(config.participation, ids, work, config.data.reading_version)

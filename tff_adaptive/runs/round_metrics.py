@@ -45,7 +45,7 @@ class RoundMetrics:
         work, plan, clients = measured["client_work"], setup.schedule.plan, len(outcome.reported)
         traffic, dropped = setup.schedule.traffic, len(outcome.dropped)
         upload, download = traffic.of_round(clients, dropped, new)
-        frozen = traffic.download.frozen_bytes_sent(clients + dropped, new)
+        frozen = traffic.download.frozen_bytes_sent(new)
         anyone_trained = clients and not abandoned
         return RoundMetrics(
             train_loss=work["train"]["loss"],

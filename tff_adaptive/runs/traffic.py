@@ -16,7 +16,6 @@ from tff_adaptive.secagg.session import Bounds, protocol_bytes
 _ASSUMPTIONS = {
     "shipped": "ship with the clients' program, so they are never sent",
     "once": "go to each client once, before its first round",
-    "every_round": "are sent again in every round",
 }
 
 
@@ -48,19 +47,13 @@ class Download:
         )
 
     @property
-    def bytes_per_round(self) -> int:
-        """The bytes that every client in a round downloads."""
-        return self.trainable_bytes + self.frozen_bytes * (self.frozen_weights == "every_round")
-
-    @property
     def sent_once(self) -> bool:
         """Whether a client's first round takes more bytes than its later ones."""
         return self.frozen_weights == "once" and self.frozen_bytes > 0
 
-    def frozen_bytes_sent(self, started: float, new: float) -> int:
-        """Returns the frozen weights' traffic, where `new` of the `started` never had them."""
-        copies = {"shipped": 0, "once": new, "every_round": started}[self.frozen_weights]
-        return round(copies * self.frozen_bytes)
+    def frozen_bytes_sent(self, new: float) -> int:
+        """Returns the frozen weights' traffic, where `new` clients never had them."""
+        return round(new * self.frozen_bytes) if self.sent_once else 0
 
     def describe(self) -> list[str]:
         """Says what is assumed of the frozen weights, if there are any."""
@@ -93,9 +86,7 @@ class Traffic:
         started = reported + dropped
         up, down = protocol_bytes(started, dropped, self.secure) if self.secure else (0, 0)
         down += started * self.download.trainable_bytes
-        return reported * self.update_bytes + up, down + self.download.frozen_bytes_sent(
-            started, new
-        )
+        return reported * self.update_bytes + up, down + self.download.frozen_bytes_sent(new)
 
     def rounds_within(
         self, budget: float, reported: int, dropped: int, new: Callable[[int], float]
@@ -109,7 +100,7 @@ class Traffic:
         most = int(budget / cost + 1e-9)
 
         def total(rounds: int) -> float:
-            return rounds * cost + self.download.frozen_bytes_sent(0, new(rounds))
+            return rounds * cost + self.download.frozen_bytes_sent(new(rounds))
 
         return bisect.bisect(range(1, min(most, 10**7) + 1), budget + 1e-9 * cost, key=total)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import tensorflow_federated as tff
 
-from tff_adaptive.runtime import bfloat16, local, process, ray, stock
+from tff_adaptive.runtime import local, process, ray, stock
 from tff_adaptive.runtime.native import libraries
 from tff_adaptive.runtime.settings import RuntimeSettings
 from tff_adaptive.secagg.session import Bounds
@@ -28,13 +28,9 @@ def running_on(
             say(stock.WARNING)
             context = stack.enter_context(stock.stock_context())
         else:
-            if settings.bfloat16:
-                bfloat16.check_supported()
             workers = stack.enter_context(_workers(settings, say))
             masks = None if settings.skip_masks else bounds
-            context = local.ExecutionContext(
-                workers, masks, settings.native_kernels, say, settings.bfloat16
-            )
+            context = local.ExecutionContext(workers, masks, settings.native_kernels, say)
         stack.enter_context(tff.framework.get_context_stack().install(context))
         yield
 

@@ -13,7 +13,6 @@ import tensorflow_federated as tff
 from tff_adaptive import limits
 from tff_adaptive.errors import UserError
 from tff_adaptive.runtime import blocks, graphs, process, values
-from tff_adaptive.runtime.bfloat16 import convert_convolutions
 from tff_adaptive.runtime.cohort import Cohort
 from tff_adaptive.runtime.dataflow import Phase
 from tff_adaptive.runtime.native import libraries, rewrite
@@ -83,7 +82,6 @@ class ExecutionContext(tff.framework.SyncContext):
         bounds, as a private aggregator does. None skips the masks.
       native_kernels: Whether clients train with compiled kernels, where those are available.
       say: Gets one warning if they are not.
-      bfloat16: Whether the convolutions that are left to TensorFlow use bfloat16.
     """
 
     def __init__(
@@ -92,11 +90,10 @@ class ExecutionContext(tff.framework.SyncContext):
         masks: Bounds | None = _DEFAULT_BOUNDS,
         native_kernels: bool = True,
         say: Callable[[str], None] = _LOG.warning,
-        bfloat16: bool = False,
     ) -> None:
         process.configure_tensorflow()
         self._workers, self._masks = workers, masks
-        self._native_kernels, self._say, self._bfloat16 = native_kernels, say, bfloat16
+        self._native_kernels, self._say = native_kernels, say
         self._programs: dict[int, Program] = {}
 
     def invoke(self, comp: tff.Computation, arg: Any) -> Any:
@@ -116,26 +113,15 @@ class ExecutionContext(tff.framework.SyncContext):
         # By identity, since hashing a computation serializes it.
         key = id(computation)
         if key not in self._programs:
-            self._programs[key] = Program(computation, self._speed_up)
+            self._programs[key] = Program(computation, self._with_kernels)
             weakref.finalize(computation, self._programs.pop, key)
         return self._programs[key]
-
-    def _speed_up(self, work: tf.Graph) -> tuple[Any, tuple[bytes, ...]]:
-        definition, built = self._with_kernels(work)
-        if self._bfloat16 and definition.library.function and not convert_convolutions(definition):
-            self._say(
-                "Warning: --bfloat16 has no effect. The model trains no convolution, or native "
-                "kernels compute them all in float32."
-            )
-        return definition, built
 
     def _with_kernels(self, work: tf.Graph) -> tuple[Any, tuple[bytes, ...]]:
         if self._native_kernels and not tf.config.get_visible_devices("GPU"):
             try:
                 return rewrite.with_kernels(work)
             except libraries.Unavailable as reason:
-                if self._bfloat16:  # The same noise would then meet much coarser rounding.
-                    raise UserError(f"--bfloat16 needs the native kernels: {reason}.") from None
                 self._native_kernels = False
                 self._say(f"Clients train more slowly, on TensorFlow's own kernels: {reason}.")
         return as_it_is(work)

@@ -47,13 +47,6 @@ class RuntimeSettings(Settings):
         role=Role.INCIDENTAL,
         needs=[not_with("runtime", "tff")],
     )
-    bfloat16: bool = setting(
-        False,
-        "Clients compute in bfloat16 the convolutions that no native kernel takes, such as those "
-        "with a stride or a 1x1 filter. Weights, clipping, noise and evaluation keep their "
-        "precision. It needs the native kernels and a processor with AVX512-BF16.",
-        needs=[not_with("runtime", "tff")],
-    )
     feature_cache_mb: int | None = setting(
         None,
         "Memory for keeping the outputs of a model's frozen feature extractor, so that it runs "
@@ -67,9 +60,6 @@ class RuntimeSettings(Settings):
         super().__post_init__()
         if self.ray_address and self.runtime != "ray":
             raise UserError(f"--ray_address={self.ray_address} needs --runtime=ray.")
-        # The kernels are not part of a run's keys, so they must not decide what is bfloat16.
-        if self.bfloat16 and not self.native_kernels and self.runtime != "tff":
-            raise UserError("--bfloat16 needs the native kernels. Leave out one of the two flags.")
         if self.ray_address is not None:
             split_address(self.ray_address)
 
