@@ -96,3 +96,13 @@ def test_batch_normalisation_can_be_held_to_its_stored_statistics():
 def test_the_package_patches_nothing():
     sources = (Path(__file__).parents[1] / "tff_adaptive").rglob("*.py")
     assert not [path for path in sources if re.search(r"\bmock\b", path.read_text())]
+
+
+def test_an_lstm_can_be_traced_without_its_cudnn_twin():
+    def has_twin():
+        function = tf.function(layers.LSTM(2)).get_concrete_function(tf.TensorSpec((1, 3, 2)))
+        return "CudnnRNN" in str(function.graph.as_graph_def())
+
+    with keras_internals.without_cudnn_twins():
+        assert has_twin() == bool(tf.config.get_visible_devices("GPU"))
+    assert has_twin()

@@ -118,6 +118,21 @@ def with_calls(
 
 
 @contextlib.contextmanager
+def without_cudnn_twins() -> Iterator[None]:
+    """Within the block, and if there is no GPU, an LSTM or GRU is traced for the CPU alone.
+
+    Keras would also trace cuDNN's version and its gradient, in case Grappler wants to swap them.
+    """
+    skipped = {} if tf.config.get_visible_devices("GPU") else {"function_register": _nothing}
+    with with_attributes(sys.modules["keras.src.layers.rnn.gru_lstm_utils"], **skipped):
+        yield
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    pass
+
+
+@contextlib.contextmanager
 def with_attributes(target: object, **attributes: Any) -> Iterator[None]:
     """Within the block, `target` has these attributes, of which Keras tracks none."""
     before = {name: vars(target)[name] for name in attributes if name in vars(target)}

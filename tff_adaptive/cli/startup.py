@@ -4,22 +4,42 @@ import atexit
 import contextlib
 import gc
 import importlib
+import importlib.util
 import logging
 import os
 import sys
 import threading
+import types
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 from tff_adaptive.runtime.process import tune_process
 
 # Smaller files are read in a moment, and a mistake in one is then reported at once.
 _LARGE_FILE = 2**24
+# Keras and TensorFlow Privacy import these, which is slow, and training uses neither.
+_RARELY_USED = ("pandas", "tensorflow_probability")
+
+
+class _Postponed(types.ModuleType):
+    """Stands for a package until it is used. `importlib`'s own loads at the second `import`."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__file__":  # `inspect` asks every module for it.
+            raise AttributeError(name)
+        if sys.modules.get(self.__name__) is self:
+            del sys.modules[self.__name__]
+        return getattr(importlib.import_module(self.__name__), name)
 
 
 def prepare() -> None:
     """Tunes the process and silences TensorFlow's logging."""
     tune_process()
+    for name in _RARELY_USED:
+        if name not in sys.modules and (spec := importlib.util.find_spec(name)):
+            sys.modules[name] = _Postponed(name)
+            sys.modules[name].__spec__ = spec
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     for library in ("tensorflow", "absl"):
         logging.getLogger(library).addFilter(lambda record: record.levelno >= logging.ERROR)

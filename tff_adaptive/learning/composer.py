@@ -70,7 +70,9 @@ def build_learning_process(
     aggregator = _Aggregator.of(algorithm, plan, work.weights_type.trainable, feed.has_keys)
     with user_code.blaming("The server optimizer failed"):
         finalizer = templates.build_apply_optimizer_finalizer(
-            constrained(algorithm.server_optimizer, work.constraints), work.weights_type
+            constrained(algorithm.server_optimizer, work.constraints),
+            work.weights_type,
+            tf.autograph.experimental.do_not_convert(templates.reject_non_finite_update),
         )
 
     @tff.tensorflow.computation

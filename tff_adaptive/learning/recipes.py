@@ -104,10 +104,12 @@ def server_optimizer(settings: ServerSettings, rounds: int) -> tff.learning.opti
             rate, _SERVER_FINAL_RATE, momentum, 0.99, _SERVER_GAMMA, _SERVER_EPSILON
         ),
     }[name]()
-    if settings.server_schedule == "constant":
-        return optimizer
 
     def cosine(completed: tf.Tensor) -> tf.Tensor:
         return rate * (1 + tf.cos(math.pi * tf.cast(completed, tf.float32) / rounds)) / 2
 
-    return stock.schedule_learning_rate(optimizer, cosine)
+    if settings.server_schedule != "constant":
+        optimizer = stock.schedule_learning_rate(optimizer, cosine)
+    # TFF's finalizer would have AutoGraph rewrite its source, which is slow and changes nothing.
+    optimizer.next = tf.autograph.experimental.do_not_convert(optimizer.next)
+    return optimizer

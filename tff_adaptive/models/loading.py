@@ -67,14 +67,15 @@ def build(
             builder = functools.partial(builder, vocabulary_size=len(task.vocabulary))
         if builder is additive:
             builder = functools.partial(additive, columns=columns, gives_logits=bool(task.link))
-        model = builder(input_shape, len(task.names))
+        with keras_internals.without_cudnn_twins():
+            model = builder(input_shape, len(task.names))
     if not isinstance(model, tf.keras.Model):
         raise UserError(f"--model={spec} returned a {type(model).__name__}, not a Keras model.")
     with user_code.blaming(f"--model={spec} cannot take examples of shape {input_shape}"):
         wired = wire(model, task, input_shape, columns, f"--model={spec}")
     if not model.trainable_weights:
         raise UserError(f"--model={spec} has no trainable weights.")
-    if task.name == "next_token":
+    if task.name == "next_token" and spec not in FOR_TEXT:
         text.check_causal(wired, f"--model={spec}")
     return wired
 

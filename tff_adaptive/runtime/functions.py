@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tff_adaptive import tf_internals
+from tff_adaptive import keras_internals, tf_internals
 from tff_adaptive.errors import UserError
 from tff_adaptive.runtime.graphs import Graph, Runner
 
@@ -25,8 +25,9 @@ class Function:
     """
 
     def __init__(self, function: Callable[..., Any], *specs: tf.TensorSpec) -> None:
-        # It is kept, since it owns any Python function that the graph calls.
-        self._traced = tf.function(function, autograph=False).get_concrete_function(*specs)
+        with keras_internals.without_cudnn_twins():
+            # It is kept, since it owns any Python function that the graph calls.
+            self._traced = tf.function(function, autograph=False).get_concrete_function(*specs)
         self._captured = self._traced.captured_inputs
         with tf.Graph().as_default() as graph:
             arguments, fed = (

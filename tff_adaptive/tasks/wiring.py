@@ -51,7 +51,7 @@ def wire(
 ) -> WiredModel:
     """Builds the model if need be, and checks that it fits. `label` names it in errors."""
     to_inputs = _inputs_by_name(model, columns, label)
-    given = model(to_inputs(tf.zeros((2, *input_shape))), training=False)
+    given = _blank_outputs(model, to_inputs(tf.zeros((2, *input_shape))))
     wanted = task.output_shape(input_shape)
     select = _selection(model, given, task, wanted, label)
     found = tuple(select(given).shape[1:])
@@ -75,6 +75,15 @@ def wire(
         return values
 
     return WiredModel(model, task, input_shape, to_inputs, from_outputs, link is not None)
+
+
+def _blank_outputs(model: tf.keras.Model, inputs: Any) -> Any:
+    """Calls the model only if it does not know its outputs' shape, since a call can be slow."""
+    if keras_internals.calls_in_order(model) and tf.is_tensor(inputs) and len(model.outputs) == 1:
+        taken, given = model.inputs[0].shape, model.outputs[0].shape
+        if taken == (None, *inputs.shape[1:]) and given.rank and given[1:].is_fully_defined():
+            return tf.zeros((2, *given[1:]))
+    return model(inputs, training=False)
 
 
 def _fits(found: tuple[int, ...], wanted: tuple[int, ...], task: Task) -> bool:
