@@ -45,11 +45,11 @@ class Observations:
 
 def observe(ready: Setup, canaries: int, store: IO[bytes], console: Console) -> Observations:
     """Runs every round. The releases go into `store`, as together they may not fit in memory."""
-    plan, clients = ready.schedule.plan, ready.population.train
+    plan = ready.schedule.plan
     schedule, correlated = CanarySchedule(ready, canaries), bool(plan.noise.buffers)
     dimension = sum(weight.shape.num_elements() for weight in ready.model.trainable_weights)
     keys = [derive_key(ready.secret, ready.record.scope, "canary", n) for n in range(canaries)]
-    inputs = CanaryInputs(ClientInputs(clients, ready.features), keys, dimension)
+    inputs = CanaryInputs(ClientInputs.of(ready), keys, dimension)
     trainer = Trainer(ready, inputs, schedule.outcome)
     sampled, reported, energy = 0, 0, 0.0
     with trainer.running(console.say), contextlib.ExitStack() as stack:

@@ -10,7 +10,7 @@ from typing import Any
 from tff_adaptive.config.presets import PRESETS
 from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
-from tff_adaptive.learning.settings import ClientSettings, ServerSettings
+from tff_adaptive.learning.settings import SERVER_OPTIMIZERS, ClientSettings, ServerSettings
 from tff_adaptive.models.settings import ModelSettings
 from tff_adaptive.participation.settings import ParticipationSettings
 from tff_adaptive.preprocessing.settings import PreprocessingSettings
@@ -182,6 +182,8 @@ class Config:
     @classmethod
     def _of(cls, given: Mapping[str, Any], suited: Mapping[str, Any]) -> "Config":
         flags = overlay(suited, given)
+        if optimizer := SERVER_OPTIMIZERS.get(str(flags.get("algorithm"))):
+            flags = {"server_optimizer": optimizer} | flags
         groups: dict[str, Any] = {
             field: group(**{d.name: flags[d.name] for d in declarations(group) if d.name in flags})
             for field, group in GROUPS.items()

@@ -3,7 +3,8 @@
 import concurrent.futures
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -44,12 +45,22 @@ class Evaluator:
         has_rows = len(shape) == 1 and shape[0] <= _LONGEST_ROW and not model.task.vocabulary
         self._batch = _BATCH_OF_ROWS if has_rows else _BATCH
 
-    def __call__(self, x: np.ndarray, y: np.ndarray) -> Scores:
-        """Scores at least one stored example."""
-        compute = self._run.at_present_weights()
+    def __call__(
+        self, x: np.ndarray, y: np.ndarray, groups: Iterable[tuple[int, int]] = ()
+    ) -> Scores:
+        """Scores at least one stored example.
 
-        def run(start: int) -> tuple[float, int, ByExample, tuple[np.ndarray, ...]]:
-            rows = slice(start, start + self._batch)
+        Args:
+          groups: The start and stop of each run of rows that shares no batch with another. Each
+            is scored with the weights that the model has when it is yielded.
+        """
+        work = []
+        for first, stop in groups or [(0, len(y))]:
+            at_weights, starts = self._run.at_present_weights(), range(first, stop, self._batch)
+            work += [(at_weights, slice(s, min(s + self._batch, stop))) for s in starts]
+
+        def run(job: tuple[Any, slice]) -> tuple[float, int, ByExample, tuple[np.ndarray, ...]]:
+            compute, rows = job
             labels = np.asarray(y[rows], self._label_dtype)
             outputs, loss, count = compute(model_input(x[rows]), labels)
             found = self._task.summarize(y[rows], outputs)
@@ -59,7 +70,7 @@ class Evaluator:
             metric.keras.reset_state()
         batches, total_loss, total_count = [], 0.0, 0
         with concurrent.futures.ThreadPoolExecutor(limits.cores()) as pool:
-            for loss, count, found, batch in pool.map(run, range(0, len(y), self._batch)):
+            for loss, count, found, batch in pool.map(run, work):
                 batches.append(found)
                 total_loss, total_count = total_loss + loss * count, total_count + count
                 for metric in self._metrics:

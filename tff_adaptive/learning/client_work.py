@@ -7,11 +7,12 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_adaptive.learning import parts
+from tff_adaptive.learning import kept, parts
 from tff_adaptive.learning.algorithm import Algorithm
 from tff_adaptive.learning.feeds import DatasetFeed, Feed
 from tff_adaptive.learning.functional import ModelFn, as_model_fn
 from tff_adaptive.learning.local_training import LocalTraining
+from tff_adaptive.learning.memory import Memory
 from tff_adaptive.learning.steppers import ClientOptimizer
 
 OrderedDict = collections.OrderedDict
@@ -59,6 +60,7 @@ class ClientWork:
     Attributes:
       train: One client's computation.
       constraints: The constraint of each trainable weight, or None.
+      memory: The algorithm's states.
     """
 
     def __init__(
@@ -82,18 +84,23 @@ class ClientWork:
             trainable = tf.nest.flatten(model.trainable_variables)
         self.constraints = [variable.constraint for variable in trainable]
         self._steps_per_round = steps_per_round
-        parts.checked_graphs(algorithm, [tf.TensorSpec(v.shape, v.dtype) for v in trainable])
+        specs = [tf.TensorSpec(v.shape, v.dtype) for v in trainable]
+        parts.checked_graphs(algorithm, specs)
+        memory = self.memory = Memory(algorithm, specs)
+        graph = tff.tensorflow.computation
+        first_state = graph(lambda: OrderedDict(clock_offset=0, **memory.initial()))
+        self._tell = graph(lambda s: memory.for_clients(s), first_state.type_signature.result)
 
-        @tff.tensorflow.computation(np.int32, np.float32, self.weights_type, self.input_type)
-        def train(clock_offset: Any, clip_norm: Any, weights: Any, client_input: Any) -> Any:
+        @graph(self._tell.type_signature.result, np.float32, self.weights_type, self.input_type)
+        def train(told: Any, clip_norm: Any, weights: Any, client_input: Any) -> Any:
             with tf.variable_creator_scope(skip_initializer):
                 model = make_model()
-            training = LocalTraining(model, algorithm, feed, weight_by_examples)
-            return training.run(clock_offset, clip_norm, weights, client_input)
+            training = LocalTraining(model, algorithm, feed, weight_by_examples, memory)
+            return training.run(told, clip_norm, weights, client_input)
 
         @tff.federated_computation
         def initialize() -> Any:
-            return tff.federated_value(OrderedDict(clock_offset=0), tff.SERVER)
+            return tff.federated_eval(first_state, tff.SERVER)
 
         self.train, self.initialize = train, initialize
 
@@ -101,8 +108,10 @@ class ClientWork:
         """Trains every client. `clip_norm` is at the server, or None if nothing is clipped."""
         if clip_norm is None:
             clip_norm = tff.federated_value(np.float32(np.inf), tff.SERVER)
-        sent = map(tff.federated_broadcast, (state.clock_offset, clip_norm))
-        result, counts = tff.federated_map(self.train, (*sent, weights, client_input))
+        sent = map(tff.federated_broadcast, (tff.federated_map(self._tell, state), clip_norm))
+        result, counts, *rows = tff.federated_map(self.train, (*sent, weights, client_input))
+        if rows:
+            state = kept.stored(state, *rows)
         graph = tff.tensorflow.computation
         sums = tff.federated_sum(counts)
         measurements = tff.federated_map(graph(lambda sums: self._finalize(sums)), sums)
@@ -130,7 +139,7 @@ class ClientWork:
 
     def _advance(self, state: Any) -> OrderedDict[str, tf.Tensor]:
         later = tf.cast(state["clock_offset"], tf.int64) + self._steps_per_round
-        return OrderedDict(clock_offset=tf.cast(tf.minimum(later, 2**30), tf.int32))
+        return OrderedDict(state, clock_offset=tf.cast(tf.minimum(later, 2**30), tf.int32))
 
 
 def finalized(finalizers: Any, sums: Any) -> Any:

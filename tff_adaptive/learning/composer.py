@@ -14,7 +14,7 @@ import tensorflow_federated as tff
 
 from tff_adaptive import user_code
 from tff_adaptive.aggregation.private import build_private_aggregator
-from tff_adaptive.learning import downloads, recipes
+from tff_adaptive.learning import downloads, memory, recipes
 from tff_adaptive.learning.algorithm import Algorithm
 from tff_adaptive.learning.client_work import ClientWork
 from tff_adaptive.learning.constraints import constrained
@@ -61,13 +61,16 @@ def build_learning_process(
     algorithm = recipes.completed(algorithm, ClientSettings(), server, rounds=1)
     if plan is not None and plan.silos:
         feed = _feed or SiloFeed()
+        memory.check(algorithm, plan, clients_are_numbered=True)
         work = silo_work(model_fn, algorithm, feed, plan)
     else:
         feed = _feed or DatasetFeed()
+        memory.check(algorithm, plan, feed.is_numbered)
         weighted = isinstance(algorithm.aggregator, tff.aggregators.WeightedAggregationFactory)
         work = ClientWork(model_fn, algorithm, feed, steps_per_round, weighted)
     distributor = downloads.build_distributor(work.weights_type, download_bits)
-    aggregator = _Aggregator.of(algorithm, plan, work.weights_type.trainable, feed.has_keys)
+    message_type = work.memory.message_type(work.weights_type.trainable)
+    aggregator = _Aggregator.of(algorithm, plan, message_type, feed.has_keys)
     with user_code.blaming("The server optimizer failed"):
         finalizer = templates.build_apply_optimizer_finalizer(
             constrained(algorithm.server_optimizer, work.constraints),
@@ -94,7 +97,10 @@ def build_learning_process(
         clip_norm = state.aggregator.clip_norm if clips else None
         trained = work.next(state.client_work, sent.result, client_data, clip_norm)
         mean = aggregator.next(state.aggregator, trained.result, client_data)
-        trained, update = work.after_sum(trained, state.global_model_weights, mean.result)
+        first = mean.result[0] if algorithm.second_sum else mean.result
+        trained, update = work.after_sum(trained, state.global_model_weights, first)
+        if algorithm.next_server_state:
+            trained = _with_next_server_state(trained, update, mean, work.memory, algorithm, plan)
         stepped = finalizer.next(state.finalizer, state.global_model_weights, update)
 
         slots = OrderedDict(
@@ -102,13 +108,35 @@ def build_learning_process(
         )
         states = (output.state for output in slots.values())
         metrics = OrderedDict((name, output.measurements) for name, output in slots.items())
-        metrics["mean_norm"] = tff.federated_map(tff.tensorflow.computation(_norm), mean.result)
+        metrics["mean_norm"] = tff.federated_map(tff.tensorflow.computation(_norm), first)
         return templates.LearningProcessOutput(
             tff.federated_zip(templates.LearningAlgorithmState(stepped.result, *states)),
             tff.federated_zip(metrics),
         )
 
     return _with_accessors(initialize, next_round, finalizer)
+
+
+def _with_next_server_state(
+    trained: Any,
+    update: Any,
+    mean: Any,
+    states: memory.Memory,
+    algorithm: Algorithm,
+    plan: PrivacyPlan | None,
+) -> Any:
+    def step(state: Any, update: Any, means: Any, measured: Any) -> Any:
+        fraction: Any = 1.0
+        if plan is not None and not plan.silos:
+            # How many reported is secret, so a private run has a public divisor in its place.
+            count = plan.divisor if plan.is_private else measured["unprotected"]["clients"]
+            fraction = count / plan.population
+        second = means[1] if algorithm.second_sum else []
+        return states.after_round(state, update, second, tf.cast(fraction, tf.float32))
+
+    given = trained.state, update, mean.result, mean.measurements
+    state = tff.federated_map(tff.tensorflow.computation(step), given)
+    return tff.templates.MeasuredProcessOutput(state, trained.result, trained.measurements)
 
 
 def _norm(update: Any) -> tf.Tensor:

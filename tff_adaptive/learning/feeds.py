@@ -23,6 +23,7 @@ class Feed(abc.ABC):
     """
 
     has_keys = False
+    is_numbered = False
 
     @abc.abstractmethod
     def input_type(self, batch_spec: Any) -> tff.Type:
@@ -87,12 +88,14 @@ class ArrayFeed(Feed):
       batch_size: 0 is the client's whole data.
       epochs: Passes over the data, each in a new order.
       most_examples: A client with more trains on a random subset of this size. 0 is no limit.
+      is_numbered: Whether the input also has the `client`'s number, by which its state is kept.
     """
 
     dtype: np.dtype
     batch_size: int
     epochs: int
     most_examples: int = 0
+    is_numbered: bool = dataclasses.field(default=False, kw_only=True)
 
     has_keys = True
 
@@ -107,6 +110,7 @@ class ArrayFeed(Feed):
             shuffle_key=key,
             model_key=key,
             ticket=collections.OrderedDict(key=key, asked=np.int32),
+            **({"client": np.int32} if self.is_numbered else {}),
         )
 
     def key(self, client_input: Any) -> tf.Tensor:

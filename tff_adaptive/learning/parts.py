@@ -1,7 +1,8 @@
 """Runs an algorithm's client-side functions, and holds them to what the guarantee assumes.
 
-Each function must see only its own client and the broadcast, and keep nothing. TensorFlow ops that
-reach outside the graph could carry one client's data into another's update, so they are refused.
+Each function must see only its own client and the broadcast, and keep nothing but that client's
+state. TensorFlow ops that reach outside the graph could carry one client's data into another's
+update, so they are refused.
 """
 
 import collections
@@ -9,13 +10,13 @@ import dataclasses
 import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tff_adaptive import graph_hash, tf_internals, user_code
 from tff_adaptive.errors import UserError
-from tff_adaptive.learning.algorithm import PARTS, Algorithm
+from tff_adaptive.learning.algorithm import PARTS, STATE_PARTS, Algorithm
 
 Tensors = list[tf.Tensor]
 # Stateful in TensorFlow's eyes, but they keep nothing from one client for the next.
@@ -34,6 +35,27 @@ class Client:
     clip_norm: tf.Tensor
     gradient_at: Callable[[Sequence[tf.Tensor]], Tensors]
     seed: Callable[[], tf.Tensor]
+    state: Any = ()
+    server_state: Any = ()
+    mean_gradient: Tensors | None = None
+    clip_factor: Any = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Server:
+    """What `next_server_state` is given. All of it has had its noise, or is public."""
+
+    mean_update: Tensors
+    second_mean: Tensors
+    fraction: tf.Tensor
+
+
+class StateShapes(NamedTuple):
+    """Structures of `TensorSpec`, which are empty where the algorithm has no such state."""
+
+    server: Any
+    broadcast: Any
+    client: Any
 
 
 def seeds(key: Callable[[], tf.Tensor], step: tf.Tensor | int) -> Callable[[], tf.Tensor]:
@@ -80,6 +102,64 @@ def scalars(algorithm: Algorithm, update: Tensors, client: Client) -> Any:
     )
 
 
+def start_weights(algorithm: Algorithm, client: Client) -> Tensors:
+    given = _blamed(algorithm, "start_weights", client)
+    return _like(algorithm, "start_weights", given, client.broadcast_weights)
+
+
+def second_sum(algorithm: Algorithm, client: Client) -> Tensors:
+    if algorithm.second_sum is None:
+        return []
+    return _like(algorithm, "second_sum", _blamed(algorithm, "second_sum", client), client.weights)
+
+
+def personal_weights(algorithm: Algorithm, state: Any, like: Tensors) -> Tensors:
+    return _like(algorithm, "personal_weights", _blamed(algorithm, "personal_weights", state), like)
+
+
+def first_state(algorithm: Algorithm, name: str, weights: Tensors) -> Any:
+    """Returns what `initial_server_state` or `initial_client_state` gives."""
+    return _state(algorithm, name, list(weights)) if getattr(algorithm, name) else ()
+
+
+def broadcast(algorithm: Algorithm, state: Any) -> Any:
+    return _state(algorithm, "broadcast", state) if algorithm.broadcast else state
+
+
+def next_state(algorithm: Algorithm, name: str, state: Any, view: Client | Server) -> Tensors:
+    """Returns what `next_server_state` or `next_client_state` gives, as a flat list."""
+    given = _blamed(algorithm, name, state, view)
+    try:
+        tf.nest.assert_same_structure(given, state, check_types=False)
+    except (TypeError, ValueError):
+        raise _mistake(algorithm, name, "must keep the structure of the initial state") from None
+    return _like(algorithm, name, given, tf.nest.flatten(state))
+
+
+def _state(algorithm: Algorithm, name: str, argument: Any) -> Any:
+    given = _blamed(algorithm, name, argument)
+    with user_code.blaming(f"The algorithm's {name}{_place(algorithm, name)} returned no tensors"):
+        state = tf.nest.map_structure(tf.convert_to_tensor, given)
+    tensors = tf.nest.flatten(state)
+    are_fixed = all(t.shape.is_fully_defined() and t.dtype != tf.string for t in tensors)
+    if not (tensors and are_fixed):
+        raise _mistake(algorithm, name, "must return numbers, in tensors of fixed shapes")
+    return state
+
+
+def state_shapes(algorithm: Algorithm, specs: Sequence[tf.TensorSpec]) -> StateShapes:
+    with tf.Graph().as_default():
+        weights = _placeholders(list(specs))
+        server = first_state(algorithm, "initial_server_state", weights)
+        client = first_state(algorithm, "initial_client_state", weights)
+        states = StateShapes(server, broadcast(algorithm, server), client)
+    return tf.nest.map_structure(lambda t: tf.TensorSpec(t.shape, t.dtype), states)
+
+
+def _placeholders(specs: Any) -> Any:
+    return tf.nest.map_structure(lambda s: tf.compat.v1.placeholder(s.dtype, s.shape), specs)
+
+
 def dense(gradient: Sequence[Any], weights: Sequence[Any]) -> Tensors:
     """Returns plain tensors, with zeros for a weight that has no gradient."""
     pairs = zip(gradient, weights, strict=True)
@@ -92,9 +172,9 @@ def dense(gradient: Sequence[Any], weights: Sequence[Any]) -> Tensors:
 
 def checked_graphs(algorithm: Algorithm, specs: Sequence[tf.TensorSpec]) -> list[Any]:
     """Traces each part alone and returns the graphs. Refuses a part that reaches outside."""
-    graphs = []
-    for name in (name for name in PARTS if getattr(algorithm, name) is not None):
-        graph = _traced_alone(algorithm, name, specs)
+    graphs, shapes = [], state_shapes(algorithm, specs)
+    for name in (name for name in (*PARTS, *STATE_PARTS) if getattr(algorithm, name) is not None):
+        graph = _traced_alone(algorithm, name, specs, shapes)
         for op in sorted({node.op for node in graph_hash.nodes_of(graph)}):
             definition = tf_internals.op_definition(op)
             is_stateful = definition is not None and definition.is_stateful
@@ -109,21 +189,39 @@ def checked_graphs(algorithm: Algorithm, specs: Sequence[tf.TensorSpec]) -> list
     return graphs
 
 
-def _traced_alone(whole: Algorithm, name: str, specs: Sequence[tf.TensorSpec]) -> Any:
-    algorithm = Algorithm(**{name: getattr(whole, name)})
+def _traced_alone(
+    whole: Algorithm, name: str, specs: Sequence[tf.TensorSpec], shapes: StateShapes
+) -> Any:
+    algorithm = Algorithm(**{name: getattr(whole, name)}) if name in PARTS else whole
 
-    def run(given: Tensors, weights: Tensors, sent: Tensors, clip_norm: Any, key: Any) -> Any:
+    def run(states: StateShapes, *inputs: Any) -> Any:
+        given, weights, sent, clip_norm, key = inputs
+
         def gradient_at(elsewhere: Sequence[tf.Tensor]) -> Tensors:
             pairs = zip(elsewhere, specs, strict=True)
             return [tf.stop_gradient(tf.ensure_shape(w, spec.shape)) for w, spec in pairs]
 
-        client = Client(weights, sent, clip_norm, gradient_at, seeds(lambda: key, 0))
+        seed = seeds(lambda: key, 0)
+        client = Client(
+            weights, sent, clip_norm, gradient_at, seed, states.client, states.broadcast
+        )
+        if name in STATE_PARTS:
+            trained = dataclasses.replace(client, mean_gradient=given, clip_factor=clip_norm)
+            server = Server(given, sent if whole.second_sum else [], clip_norm)
+            return {
+                "next_server_state": lambda: next_state(whole, name, states.server, server),
+                "next_client_state": lambda: next_state(whole, name, states.client, trained),
+                "broadcast": lambda: broadcast(whole, states.server),
+                "second_sum": lambda: second_sum(whole, trained),
+                "start_weights": lambda: start_weights(whole, client),
+                "personal_weights": lambda: personal_weights(whole, states.client, weights),
+            }.get(name, lambda: first_state(whole, name, weights))()
         results = step_gradient(algorithm, given, client)
         results = transformed_update(algorithm, results, client)
         return results, scalars(algorithm, results, client) if algorithm.client_scalars else ()
 
     def refuse_variable(*_: Any, **__: Any) -> None:
-        raise ValueError("it creates a variable, and clients keep no state")
+        raise ValueError("it creates a variable. Keep state with next_client_state")
 
     def without_variables(*arguments: Any) -> Any:
         with tf.variable_creator_scope(refuse_variable):
@@ -132,13 +230,10 @@ def _traced_alone(whole: Algorithm, name: str, specs: Sequence[tf.TensorSpec]) -
     scalar, key = tf.TensorSpec(()), tf.TensorSpec((2,), tf.int64)
     # Inside a graph, as in the round, so that tensors made beforehand become constants.
     with tf.Graph().as_default() as graph:
-        inputs = tf.nest.map_structure(
-            lambda spec: tf.compat.v1.placeholder(spec.dtype, spec.shape),
-            (*[list(specs)] * 3, scalar, key),
-        )
+        inputs = _placeholders((shapes, *[list(specs)] * 3, scalar, key))
         traced = tf.function(without_variables, autograph=False).get_concrete_function(*inputs)
         if any(each.dtype == tf.resource for each in traced.captured_inputs):
-            raise _mistake(algorithm, name, "uses a variable or table, and clients keep no state")
+            raise _mistake(algorithm, name, "uses a variable or table, which clients would share")
         if any(hasattr(each, "numpy") for each in traced.captured_inputs):
             raise _mistake(algorithm, name, "uses a tensor made outside it. Use a NumPy array")
         traced(*inputs)
@@ -152,8 +247,14 @@ def _call(algorithm: Algorithm, name: str, client: Client, *arguments: Tensors) 
     except ValueError:
         parameters = {}  # type: ignore[assignment]
     keywords = {"client": client} if "client" in parameters else {}
-    with user_code.blaming(f"The algorithm's {name}{user_code.place_of(part)} failed"):
-        return part(*map(list, arguments), **keywords)
+    return _blamed(algorithm, name, *map(list, arguments), **keywords)
+
+
+def _blamed(algorithm: Algorithm, name: str, *arguments: Any, **keywords: Any) -> Any:
+    # Copies of the lists and dictionaries, so that a part may change those in place.
+    arguments = tf.nest.map_structure(lambda leaf: leaf, arguments)
+    with user_code.blaming(f"The algorithm's {name}{_place(algorithm, name)} failed"):
+        return getattr(algorithm, name)(*arguments, **keywords)
 
 
 def _like(algorithm: Algorithm, name: str, given: Any, originals: Tensors) -> Tensors:

@@ -12,6 +12,8 @@ from tff_adaptive import user_code
 from tff_adaptive.errors import UserError
 from tff_adaptive.learning.algorithm import Algorithm
 from tff_adaptive.learning.fedprox import fedprox
+from tff_adaptive.learning.mrmtl import mrmtl
+from tff_adaptive.learning.scaffold import scaffold
 from tff_adaptive.learning.settings import PLAIN, ClientSettings, ServerSettings
 from tff_adaptive.learning.steppers import ClientOptimizer
 from tff_adaptive.optimizers.keras_adabound import AdaBound
@@ -22,7 +24,12 @@ from tff_adaptive.privacy.settings import PrivacySettings
 _SERVER_EPSILON = 1e-3
 # The server's AdaBound becomes plain averaging with momentum, over about a hundred rounds.
 _SERVER_FINAL_RATE, _SERVER_GAMMA = 1.0, 0.01
-_ALGORITHMS: dict[str, Callable[..., Algorithm]] = {"fedprox": fedprox}
+_ALGORITHMS: dict[str, Callable[..., Algorithm]] = {
+    "fedadam": lambda: Algorithm(),
+    "fedprox": fedprox,
+    "scaffold": scaffold,
+    "mrmtl": mrmtl,
+}
 
 
 def named_algorithm(settings: ClientSettings) -> Algorithm:

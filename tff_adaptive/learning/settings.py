@@ -12,6 +12,9 @@ from tff_adaptive.user_code import FROM_PYTHON, names_a_function
 
 # The built-in algorithms, each with its client optimizer.
 BUILT_IN = {"fadabound": "adabound", "fadam": "adam", "fedavg": "sgd", "fedprox": "sgd"}
+BUILT_IN |= dict.fromkeys(("fedadam", "scaffold", "mrmtl"), "sgd")
+# The default of --server_optimizer, for the algorithms that differ in it.
+SERVER_OPTIMIZERS = {"fedadam": "adam", "scaffold": "sgd", "mrmtl": "sgd"}
 # These are their optimizer and nothing more.
 PLAIN = ("fadabound", "fadam", "fedavg")
 _CLIENT_RATES = {"adabound": 0.001, "adam": 0.001, "sgd": 0.05}
@@ -44,19 +47,21 @@ class ClientSettings(Settings):
     algorithm: str = setting(
         "fadabound",
         "Clients train with AdaBound (fadabound), Adam (fadam), SGD (fedavg), or SGD with a "
-        "proximal term (fedprox). Or file.py:function or module:function, which returns a "
-        "tff_adaptive.Algorithm.",
+        "proximal term (fedprox). fedadam is SGD with Adam on the server, scaffold corrects "
+        "clients' drift, and mrmtl keeps a model for each client. Or file.py:function or "
+        "module:function, which returns a tff_adaptive.Algorithm.",
         role=Role.FILE,
     )
     algorithm_args: tuple[str, ...] = setting(
         (),
-        "NAME=VALUE keywords for the algorithm's function. fedprox takes mu, by default 0.01.",
+        "NAME=VALUE keywords for the algorithm's function. fedprox takes mu=0.01, scaffold "
+        "scale=0.5, and mrmtl strength=1 and averaging_power=2.",
         needs=[_MORE_THAN_AN_OPTIMIZER],
     )
     client_optimizer: str | None = setting(
         None,
         "The client optimizer of an algorithm that does not bring its own. By default sgd for "
-        "fedprox, and otherwise adabound.",
+        "a built-in algorithm, and otherwise adabound.",
         needs=[_MORE_THAN_AN_OPTIMIZER],
         choices=tuple(_CLIENT_RATES),
     )
@@ -168,7 +173,7 @@ class ServerSettings(Settings):
 
     server_optimizer: str = setting(
         "momentum",
-        "What applies the mean update.",
+        "What applies the mean update. By default adam for fedadam, and sgd for scaffold.",
         choices=("sgd", "momentum", "adam", "yogi", "adagrad", "adabound"),
     )
     server_learning_rate: float | None = setting(

@@ -17,7 +17,7 @@ from tff_adaptive.errors import UserError
 from tff_adaptive.evaluation.evaluator import Evaluator, Scores
 from tff_adaptive.learning.constraints import apply_constraints
 from tff_adaptive.models.fingerprint import weights_sha256
-from tff_adaptive.runs import outputs
+from tff_adaptive.runs import outputs, personal
 from tff_adaptive.runs.noise_check import NoiseWatch
 from tff_adaptive.runs.setup import Setup
 from tff_adaptive.runs.trainer import Trainer
@@ -109,7 +109,11 @@ class Loop:
         self._checkpoint()
         self._export()
         scores = self._scores or self._evaluate(self._progress, 0)
-        return outputs.write_summary(self._path, self._setup, self._progress, scores)
+        more = {}
+        if self._setup.own_algorithm.personal_weights and "test" in scores:
+            shared = self._score(self._progress, "test", 0, by_client=False).metrics
+            more = {f"shared_model_test_{name}": value for name, value in shared.items()}
+        return outputs.write_summary(self._path, self._setup, self._progress, scores, more)
 
     def _step(self) -> dict[str, Any]:
         played, progress = self._trainer.advance(self._progress)
@@ -153,18 +157,24 @@ class Loop:
             )
 
     def _evaluate(self, progress: Progress, at_most: int) -> dict[str, Scores]:
+        by_client = self._setup.own_algorithm.personal_weights is not None
+        return {
+            split: self._score(progress, split, at_most, by_client)
+            for split, clients in self._setup.population.splits.items()
+            if split != "train" and len(clients.y)
+        }
+
+    def _score(self, progress: Progress, split: str, at_most: int, by_client: bool) -> Scores:
+        """With `by_client`, each client is scored apart, by its own model if it has one."""
         _assign(self._setup.model, progress)
-        scores = {}
-        for split, clients in self._setup.population.splits.items():
-            count = len(clients.y)
-            if split != "train" and count:
-                rows: Any = slice(None)
-                if 0 < at_most < count:
-                    rows = np.arange(at_most) * count // at_most
-                x, y = clients.x[rows], clients.y[rows]
-                if self._setup.features is not None:
-                    x = self._setup.features.in_batches((split, len(y)), x)
-                scores[split] = self._evaluator(x, y)
+        clients = self._setup.population.splits[split]
+        count = len(clients.y)
+        rows: Any = np.arange(at_most) * count // at_most if 0 < at_most < count else slice(None)
+        x, y = clients.x[rows], clients.y[rows]
+        if self._setup.features is not None:
+            x = self._setup.features.in_batches((split, len(y)), x)
+        groups = personal.turns(self._setup, progress, clients, np.arange(count)[rows])
+        scores = self._evaluator(x, y, groups if by_client else ())
         # A layer may have kept statistics of those examples, whatever `training` said.
         _assign(self._setup.model, progress)
         return scores
@@ -176,6 +186,7 @@ class Loop:
 
     def _export(self) -> None:
         _assign(self._setup.model, self._progress)
+        personal.write(self._path, self._setup, self._progress)
         outputs.write_model(
             self._path, self._setup, self._progress.round, self._progress.old_noise_rounds
         )

@@ -109,6 +109,8 @@ def introduction(ready: Setup, path: Path) -> list[str]:
 def conclusion(ready: Setup, summary: Mapping[str, Any], path: Path) -> list[str]:
     test = {k.removeprefix("test_"): v for k, v in summary.items() if k.startswith("test_")}
     score = f"Test {ready.task.describe_scores(test)}" if test else "No test data"
+    if test and ready.own_algorithm.personal_weights:
+        score += f" with each client's own model from {layout.PERSONAL}"
     privacy = "without a privacy guarantee"
     if summary["epsilon"] is not None:
         privacy = f"at epsilon {summary['epsilon']}, delta {summary['delta']:g}"

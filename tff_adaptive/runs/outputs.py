@@ -83,7 +83,7 @@ def write_model(path: Path, setup: Setup, rounds: int, old_noise_rounds: int = 0
 
 
 def write_summary(
-    path: Path, setup: Setup, progress: Progress, scores: dict[str, Scores]
+    path: Path, setup: Setup, progress: Progress, scores: dict[str, Scores], more: dict[str, Any]
 ) -> dict[str, Any]:
     """Writes `summary.json`, whose presence says that the run has finished."""
     plan, record, population = setup.schedule.plan, setup.record, setup.population
@@ -93,7 +93,7 @@ def write_summary(
         summary |= {f"{split}_{name}": value for name, value in scored.metrics.items()}
         summary[f"{split}_worst_tenth_{setup.task.client_metric}"] = spread["worst_tenth"]
     seconds = [line["seconds"] for line in logs.read_log(path / layout.METRICS)]
-    summary |= {
+    summary |= more | {
         "epsilon": total_epsilon(setup, progress.round),
         "epsilon_of_this_run": plan.epsilon_after(progress.round),
         "epsilon_against_server": plan.epsilon_against_server(progress.round, keyed=True),

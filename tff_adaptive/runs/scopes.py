@@ -17,7 +17,7 @@ import tff_adaptive
 from tff_adaptive import graph_hash
 from tff_adaptive.config.config import without
 from tff_adaptive.learning import parts
-from tff_adaptive.learning.algorithm import PARTS, Algorithm
+from tff_adaptive.learning.algorithm import PARTS, STATE_PARTS, Algorithm
 from tff_adaptive.learning.steppers import build_stepper
 from tff_adaptive.models.fingerprint import weights_sha256
 from tff_adaptive.privacy.plan import PrivacyPlan
@@ -62,7 +62,7 @@ def algorithm_sha256(own: Algorithm, model: tf.keras.Model) -> str:
         if isinstance(own.aggregator, tff.aggregators.WeightedAggregationFactory):
             types.append(tff.types.tensorflow_to_type(tf.float32))
         graphs += graph_hash.graphs_of(own.aggregator.create(*types).next)
-    fields = (*PARTS, "client_optimizer", "server_optimizer", "aggregator")
+    fields = (*PARTS, *STATE_PARTS, "client_optimizer", "server_optimizer", "aggregator")
     given = [name for name in fields if getattr(own, name) is not None]
     return _sha256([given, list(map(graph_hash.graph_sha256, graphs))])
 

@@ -22,6 +22,7 @@ from tff_adaptive.learning import recipes
 from tff_adaptive.learning.algorithm import Algorithm
 from tff_adaptive.learning.composer import build_learning_process
 from tff_adaptive.learning.feeds import ArrayFeed
+from tff_adaptive.learning.memory import Memory
 from tff_adaptive.learning.settings import BUILT_IN
 from tff_adaptive.learning.traced import Trace
 from tff_adaptive.models import fingerprint, loading
@@ -75,6 +76,7 @@ class Setup:
     loss: objectives.Loss
     metrics: Sequence[objectives.Metric]
     own_algorithm: Algorithm
+    memory: Memory
     schedule: Schedule
     process: tff.learning.templates.LearningProcess
     record: Record
@@ -128,10 +130,11 @@ def set_up(config: Config, population: Population, code: Code, record: Record | 
     metrics = [objectives.metric_for(task, metric, shape) for metric in wanted]
     with user_code.blaming("The model or its loss fails in training"):
         trace = Trace(start.wired, loss)
-    trainable = sum(weight.shape.num_elements() for weight in model.trainable_weights)
-    download = Download.of(model, config)
-    schedule = make_schedule(config, population, trainable, download, record, prepared.charge)
+    memory = Memory(own, [tf.TensorSpec(w.shape, w.dtype) for w in model.trainable_weights])
+    download, uploaded = Download.of(model, config, memory.bytes_broadcast), memory.numbers_uploaded
+    schedule = make_schedule(config, population, uploaded, download, record, prepared.charge)
     plan = schedule.plan
+    memory.check_size(plan)
 
     with contextlib.ExitStack() as stack:
         if config.client.algorithm not in BUILT_IN:
@@ -194,6 +197,7 @@ def set_up(config: Config, population: Population, code: Code, record: Record | 
         loss=loss,
         metrics=metrics,
         own_algorithm=own,
+        memory=memory,
         schedule=schedule,
         process=process,
         record=record,
@@ -231,7 +235,13 @@ def _process(
     algorithm = dataclasses.replace(algorithm, aggregator=_other_aggregator(config, own))
     dtype = population.train.x.dtype if trace.extractor is None else np.dtype(np.float32)
     feed = ArrayFeed(dtype, client.batch_size, client.client_epochs, client.max_client_examples)
+    feed = dataclasses.replace(feed, is_numbered=algorithm.next_client_state is not None)
     if code.instrument is not None:
+        if algorithm.second_sum:
+            raise UserError(
+                f"The audit's canaries cannot stand for the second sum of --algorithm="
+                f"{client.algorithm}. It has the same clip and noise as any other, so audit fedavg."
+            )
         algorithm, feed = code.instrument(algorithm, feed)
     return build_learning_process(
         trace.model_fn,

@@ -32,7 +32,8 @@ class Download:
     frozen_weights: str
 
     @staticmethod
-    def of(model: tf.keras.Model, config: Config) -> "Download":
+    def of(model: tf.keras.Model, config: Config, state_bytes: int = 0) -> "Download":
+        """`state_bytes` are what the algorithm sends with the trainable weights."""
         trainable, bits = model.trainable_weights, config.server.download_bits
         sizes = [weight.shape.num_elements() for weight in trainable]
         way = config.server.frozen_weights
@@ -41,7 +42,7 @@ class Download:
             built_in = config.model.model in (AUTO, *BUILT_IN) and not config.model.initial_model
             way = "shipped" if built_in else "once"
         return Download(
-            downloads.message_bytes(sizes, bits) if bits else _bytes_of(trainable),
+            state_bytes + (downloads.message_bytes(sizes, bits) if bits else _bytes_of(trainable)),
             _bytes_of(model.non_trainable_weights),
             way,
         )

@@ -14,6 +14,7 @@ from tff_adaptive.aggregation.private import with_keys
 from tff_adaptive.data.population import Clients
 from tff_adaptive.errors import UserError
 from tff_adaptive.keys import derive_key, generator
+from tff_adaptive.learning import kept
 from tff_adaptive.learning.averaging import averaged
 from tff_adaptive.participation.fleet import Fleet, Outcome
 from tff_adaptive.privacy.plan import PrivacyPlan
@@ -44,6 +45,12 @@ class ClientInputs:
 
     clients: Clients
     features: FrozenFeatures | None = None
+    is_numbered: bool = False
+
+    @staticmethod
+    def of(setup: Setup) -> "ClientInputs":
+        keeps_state = setup.own_algorithm.next_client_state is not None
+        return ClientInputs(setup.population.train, setup.features, keeps_state)
 
     def __call__(self, keys: ClientKeys) -> Any:
         x, y = self.clients.examples(keys.client)
@@ -53,6 +60,7 @@ class ClientInputs:
             shuffle_key=keys.shuffle_key,
             model_key=keys.model_key,
             ticket=collections.OrderedDict(key=keys.aggregation_key, asked=np.int32(keys.sampled)),
+            **({"client": np.int32(keys.client)} if self.is_numbered else {}),
         )
 
 
@@ -116,7 +124,7 @@ class Trainer:
         self._select = select or selection_of(setup)
         self._setup, self.process = setup, setup.process
         self._newcomers = Newcomers(select or selection_of(setup), len(setup.population.train))
-        self._inputs = inputs or ClientInputs(setup.population.train, setup.features)
+        self._inputs = inputs or ClientInputs.of(setup)
 
     @contextlib.contextmanager
     def running(self, say: Callable[[str], None]) -> Iterator[None]:
@@ -159,6 +167,7 @@ class Trainer:
             server_keys = self._noise_key("noise", number), self._key("public", number)
             state = state._replace(aggregator=with_keys(state.aggregator, *server_keys))
 
+        whole, state = state, kept.of_cohort(state, outcome.reported)
         abandoned = plan.abandons(reported + dropped, reported)
         if not abandoned:
             try:
@@ -170,7 +179,7 @@ class Trainer:
         sent_once = self._setup.schedule.traffic.download.sent_once
         new = self._newcomers.count(number, outcome) if sent_once else 0
         metrics = RoundMetrics.of(self._setup, measured, outcome, abandoned, new)
-        return Round(state, outcome, metrics, time.perf_counter() - began)
+        return Round(kept.rejoined(state, whole), outcome, metrics, time.perf_counter() - began)
 
     def _key(self, *purpose: str | int) -> np.ndarray:
         return derive_key(self._setup.secret, self._setup.record.scope, *purpose)

@@ -15,6 +15,7 @@ FLAGS_HEADING = "# tff_adaptive format "
 
 MODEL = "model.keras"
 MODEL_RECORD = "tff_adaptive.json"  # Inside the model's archive.
+PERSONAL = "personal_weights.npz"
 SUMMARY = "summary.json"
 METRICS = "metrics.jsonl"
 PARTICIPATION = "participation.jsonl"

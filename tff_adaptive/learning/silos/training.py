@@ -7,15 +7,15 @@ noise, so whatever it does or keeps costs no privacy.
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tff_adaptive.errors import UserError
 from tff_adaptive.learning import parts
 from tff_adaptive.learning.algorithm import Algorithm
-from tff_adaptive.learning.local_training import gradient_at, read
+from tff_adaptive.learning.local_training import Gradients, assign, gradient_at, read
 from tff_adaptive.learning.parts import Client, Tensors
 from tff_adaptive.learning.silos.clipping import Rows, Tally, UnitGradients
 from tff_adaptive.learning.silos.feed import SiloFeed
@@ -46,8 +46,14 @@ class SampledSums:
         transform = self._transformed if algorithm.gradient_transform else None
         self._gradients = UnitGradients(model, feed.layerwise, transform)
 
-    def of_silo(self, silo_input: Any, rate: tf.Tensor, sent: Tensors) -> Callable[..., Any]:
-        """Returns a function from two keys and a tally to one step's float64 sums and tally."""
+    def of_silo(
+        self, silo_input: Any, rate: tf.Tensor, sent: Tensors, states: Mapping[str, Any]
+    ) -> Callable[..., Any]:
+        """Returns a function from two keys and a tally to one step's float64 sums and tally.
+
+        `states` are from `Memory.recall`, and follow from noised results alone.
+        """
+        self._states = states
         rows = Rows.of(silo_input["x"], silo_input["y"], silo_input["units"])
         clip_norm, self._sent = tf.constant(self._clip_norm, tf.float32), sent
 
@@ -67,6 +73,7 @@ class SampledSums:
             tf.constant(self._clip_norm, tf.float32),
             functools.partial(gradient_at, self._model, gradient),
             parts.seeds(lambda: key, 1),
+            **self._states,
         )
         return parts.step_gradient(self._algorithm, gradient(), client)
 
@@ -79,6 +86,16 @@ def noised(sums: Tensors, stddev: tf.Tensor, key: tf.Tensor, draws: Philox = PHI
     return [tf.reshape(piece, part.shape) for piece, part in zip(pieces, sums, strict=True)]
 
 
+class Descended(NamedTuple):
+    """A round's steps: the optimizer's new state, scalars by group, and the silo as trained."""
+
+    update: Tensors
+    saved: Tensors
+    scalars: Any
+    carried: Any
+    client: Client
+
+
 class Descent:
     """Steps `variables` with the algorithm's client optimizer, which lives on between rounds."""
 
@@ -88,6 +105,7 @@ class Descent:
         self._stepper = build_stepper(algorithm.client_optimizer, variables)
 
     def first_state(self) -> Tensors:
+        """Returns the state of the optimizer before any step."""
         return self._stepper.saved(self._stepper.start(tf.constant(0)))
 
     def run(
@@ -97,8 +115,9 @@ class Descent:
         key: tf.Tensor,
         gradient: Callable[[tf.Tensor, Any], tuple[Tensors, Any]],
         carried: Any,
-    ) -> tuple[Tensors, Tensors, Any, Any]:
-        """Returns the update, the optimizer's new state, its scalars by group, and `carried`.
+        states: Mapping[str, Any],
+    ) -> Descended:
+        """Takes `steps` steps, with an optimizer that goes on from `saved`.
 
         `gradient` takes a step's number and `carried`, and returns a noised gradient and the next.
         """
@@ -106,18 +125,22 @@ class Descent:
 
         def view(number: Any) -> Client:
             clip_norm, seeds = tf.constant(self._clip_norm), parts.seeds(lambda: key, number)
-            return Client(read(self._variables), sent, clip_norm, _no_gradient, seeds)
+            return Client(read(self._variables), sent, clip_norm, _no_gradient, seeds, **states)
 
-        def step(number: tf.Tensor, state: Any, carried: Any) -> Any:
+        def step(number: tf.Tensor, state: Any, carried: Any, gradients: Gradients) -> Any:
             found, carried = gradient(number, carried)
             found = [tf.cast(g, v.dtype) for g, v in zip(found, self._variables, strict=True)]
+            gradients = gradients.plus(found)
             if algorithm.client_penalty:
                 found = parts.step_gradient(algorithm, found, view(number + 1))
-            return number + 1, self._stepper.step(state, found), carried
+            return number + 1, self._stepper.step(state, found), carried, gradients
 
+        if algorithm.start_weights:
+            assign(self._variables, parts.start_weights(algorithm, view(-1)))
         state = self._stepper.restore(self._stepper.start(tf.constant(0)), saved)
-        _, state, carried = tf.while_loop(
-            lambda number, *_: number < steps, step, (0, state, carried), parallel_iterations=1
+        start = 0, state, carried, Gradients.none(algorithm, sent)
+        _, state, carried, gradients = tf.while_loop(
+            lambda number, *_: number < steps, step, start, parallel_iterations=1
         )
         update = [a - b for a, b in zip(sent, self._variables, strict=True)]
         client = view(0)
@@ -125,7 +148,8 @@ class Descent:
         scalars = collections.OrderedDict(optimizer=self._stepper.report())
         if algorithm.client_scalars:
             scalars["scalars"] = parts.scalars(algorithm, update, client)
-        return update, self._stepper.saved(state), scalars, carried
+        client = dataclasses.replace(client, mean_gradient=gradients.mean())
+        return Descended(update, self._stepper.saved(state), scalars, carried, client)
 
 
 def _no_gradient(_: Any) -> Tensors:

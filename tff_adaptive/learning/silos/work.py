@@ -8,11 +8,12 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_adaptive.learning import parts
+from tff_adaptive.learning import kept, parts
 from tff_adaptive.learning.algorithm import Algorithm
 from tff_adaptive.learning.client_work import finalized, skip_initializer
 from tff_adaptive.learning.functional import ModelFn, as_model_fn
 from tff_adaptive.learning.local_training import assign, read, variables_in_use, weights_in_use
+from tff_adaptive.learning.memory import Memory
 from tff_adaptive.learning.silos.clipping import Tally
 from tff_adaptive.learning.silos.feed import SiloFeed
 from tff_adaptive.learning.silos.training import Descent, SampledSums, noised
@@ -49,6 +50,7 @@ class _SiloWork(abc.ABC):
         self.constraints = [variable.constraint for variable in trainable]
         self._specs = [tf.TensorSpec(variable.shape, variable.dtype) for variable in trainable]
         parts.checked_graphs(algorithm, self._specs)
+        memory = self.memory = Memory(algorithm, self._specs)
 
         @graph
         def first_state() -> Any:
@@ -58,7 +60,9 @@ class _SiloWork(abc.ABC):
             lambda: tff.federated_eval(first_state, tff.SERVER)
         )
 
-        @graph(first_state.type_signature.result, self.weights_type, self.input_type)
+        self._tell = graph(lambda s: memory.for_clients(s), first_state.type_signature.result)
+
+        @graph(self._tell.type_signature.result, self.weights_type, self.input_type)
         def train(state: Any, weights: Any, silo_input: Any) -> Any:
             with tf.variable_creator_scope(skip_initializer):
                 model = make_model()
@@ -68,13 +72,12 @@ class _SiloWork(abc.ABC):
             def run(state: Any, weights: Any, silo_input: Any) -> Any:
                 assign(variables_in_use(model), tf.nest.flatten(weights))
                 rate = self._own("sampling_rate", silo_input)
-                of_step = sums.of_silo(silo_input, rate, read(sums.trainable))
-                update, tally, scalars, kept = send(state, silo_input, of_step)
-                update = tf.nest.pack_sequence_as(weights.trainable, update)
+                message, tally, scalars, row = send(state, silo_input, rate)
+                update = memory.message(weights.trainable, *message)
                 counts = OrderedDict(
                     metrics=model.report_local_unfinalized_metrics(), tally=tally, silos=1.0
                 )
-                return tff.learning.templates.ClientResult(update, 1.0), counts | scalars, kept
+                return tff.learning.templates.ClientResult(update, 1.0), counts | scalars, row
 
             used = weights_in_use(model, weights)
             return tf.function(run, autograph=False)(state, used, silo_input)
@@ -87,7 +90,7 @@ class _SiloWork(abc.ABC):
 
     @abc.abstractmethod
     def _sender(self, sums: SampledSums) -> Any:
-        """Returns what computes a silo's message, its tally, its scalars, and what it keeps."""
+        """Returns what computes a silo's two sums, its tally, its scalars, and what it keeps."""
 
     def _descent(self) -> tuple[list[tf.Variable], Descent]:
         """Returns new variables, and what steps them."""
@@ -122,18 +125,20 @@ class _SiloWork(abc.ABC):
 class _LocalSteps(_SiloWork):
     """Each silo noises every step itself, and keeps its optimizer from round to round.
 
-    A TFF process has no state at the clients, so its own has a row for each silo's optimizer. That
-    holds nothing but what follows from noised gradients.
+    What it keeps, and what it sends, follows from noised gradients alone.
     """
 
     def _state_from(self, saved: list[tf.Tensor]) -> Any:
-        return OrderedDict(optimizers=[tf.repeat(t[None], len(self._plan.silos), 0) for t in saved])
+        return OrderedDict(self.memory.initial([tf.TensorSpec(t.shape, t.dtype) for t in saved]))
 
     def _sender(self, sums: SampledSums) -> Any:
         plan, descent = self._plan, Descent(sums.trainable, self._algorithm, self._clip_norm)
 
-        def send(state: Any, silo_input: Any, of_step: Any) -> Any:
+        def send(state: Any, silo_input: Any, rate: tf.Tensor) -> Any:
             silo, (secret, model_key) = silo_input["silo"], self._feed.keys(silo_input)
+            sent = read(sums.trainable)
+            states, saved = self.memory.recall(state, silo, sent, descent.first_state())
+            of_step = sums.of_silo(silo_input, rate, sent, states)
             secrets, keys = (
                 tf.random.stateless_uniform(shape, key, None, None, tf.int64, alg="philox")
                 for key, shape in [
@@ -151,29 +156,20 @@ class _LocalSteps(_SiloWork):
                     found = noised(found, stddev, noise_key, draws.for_plan(plan))
                 return [tf.cast(part, tf.float32) / batch for part in found], tally
 
-            saved = [tf.gather(table, silo) for table in state["optimizers"]]
-            update, saved, scalars, tally = descent.run(
-                saved, plan.steps_per_round, keys[-1], gradient, Tally()
-            )
+            done = descent.run(saved, plan.steps_per_round, keys[-1], gradient, Tally(), states)
+            second, own = self.memory.conclude(done.update, done.client, clips=False)
             weight = self._own("weight", silo_input)
-            update = [part * tf.cast(weight, part.dtype) for part in update]
-            return update, tally, scalars, [each[None] for each in (silo, *saved)]
+            message = tf.nest.map_structure(
+                lambda part: part * tf.cast(weight, part.dtype), (done.update, second)
+            )
+            return message, done.carried, done.scalars, kept.as_table(silo, [*done.saved, *own])
 
         return send
 
     def next(self, state: Any, weights: Any, client_input: Any, clip_norm: Any) -> Any:
-        sent = tff.federated_broadcast(state), weights, client_input
-        result, counts, kept = tff.federated_map(self.train, sent)
-
-        def store(state: Any, rows: Any) -> Any:
-            pairs = zip(state["optimizers"], rows[1:], strict=True)
-            places = rows[0][:, None]
-            return OrderedDict(
-                optimizers=[tf.tensor_scatter_nd_update(a, places, b) for a, b in pairs]
-            )
-
-        state = tff.federated_map(graph(store), (state, _stacked(kept)))
-        return Output(state, result, self._measured(counts))
+        sent = tff.federated_broadcast(tff.federated_map(self._tell, state)), weights, client_input
+        result, counts, rows = tff.federated_map(self.train, sent)
+        return Output(kept.stored(state, rows), result, self._measured(counts))
 
     def after_sum(self, trained: Any, weights: Any, mean: Any) -> tuple[Any, Any]:
         return trained, mean
@@ -183,18 +179,22 @@ class _OneSum(_SiloWork):
     """Each silo sends one sum of clipped gradients. The optimizer steps after the shared noise."""
 
     def _state_from(self, saved: list[tf.Tensor]) -> Any:
-        return OrderedDict(optimizer=saved, rounds=tf.constant(0, tf.int64))
+        return OrderedDict(
+            optimizer=saved, rounds=tf.constant(0, tf.int64), **self.memory.initial()
+        )
 
     def _sender(self, sums: SampledSums) -> Any:
-        def send(state: Any, silo_input: Any, of_step: Any) -> Any:
+        def send(state: Any, silo_input: Any, rate: tf.Tensor) -> Any:
+            sent = read(sums.trainable)
+            of_step = sums.of_silo(silo_input, rate, sent, self.memory.recall(state, None, sent)[0])
             found, tally = of_step(*self._feed.keys(silo_input), Tally())
             weight, pairs = self._own("weight", silo_input), zip(found, self._specs, strict=True)
-            return [tf.cast(part * weight, spec.dtype) for part, spec in pairs], tally, {}, ()
+            return ([tf.cast(part * weight, spec.dtype) for part, spec in pairs], []), tally, {}, ()
 
         return send
 
     def next(self, state: Any, weights: Any, client_input: Any, clip_norm: Any) -> Any:
-        sent = tff.federated_broadcast(state), weights, client_input
+        sent = tff.federated_broadcast(tff.federated_map(self._tell, state)), weights, client_input
         result, counts, _ = tff.federated_map(self.train, sent)
         return Output(state, result, self._measured(counts))
 
@@ -206,26 +206,15 @@ class _OneSum(_SiloWork):
                 assign(variables, weights)
                 # What follows the noise needs no secret, so the round's number is its key.
                 key = tf.stack([state["rounds"] * 2**32, 0])
-                return descent.run(state["optimizer"], 1, key, lambda _, same: (mean, same), ())
+                states, _ = self.memory.recall(self.memory.for_clients(state), None, weights)
+                saved = state["optimizer"]
+                return descent.run(saved, 1, key, lambda _, same: (mean, same), (), states)[:3]
 
             flat = tf.nest.flatten(weights), tf.nest.flatten(mean)
-            update, saved, scalars, _ = tf.function(run, autograph=False)(state, *flat)
-            state = OrderedDict(optimizer=saved, rounds=state["rounds"] + 1)
+            update, saved, scalars = tf.function(run, autograph=False)(state, *flat)
+            state = OrderedDict(state, optimizer=saved, rounds=state["rounds"] + 1)
             return state, measurements | scalars, tf.nest.pack_sequence_as(mean, update)
 
         given = trained.state, trained.measurements, weights.trainable, mean
         state, measurements, update = tff.federated_map(graph(step), given)
         return Output(state, trained.result, measurements), update
-
-
-def _stacked(rows: Any) -> Any:
-    """Joins the clients' tensors along their first axis, at the server."""
-    members = list(rows.type_signature.member)
-    joined = tff.to_type([tff.TensorType(t.dtype, [None, *t.shape[1:]]) for t in members])
-
-    def join(first: Any, second: Any) -> list[tf.Tensor]:
-        return [tf.concat(pair, 0) for pair in zip(first, second, strict=True)]
-
-    nothing = graph(lambda: [tf.zeros([0, *t.shape[1:]], t.dtype) for t in members])
-    accumulate, merge = graph(join, joined, rows.type_signature.member), graph(join, joined, joined)
-    return tff.federated_aggregate(rows, nothing(), accumulate, merge, graph(lambda x: x, joined))

@@ -31,6 +31,7 @@ _NOT_COVERED = """\
 | `flags.txt` | yes, if its settings and paths are no secret; it holds no seed |
 | `summary.json`, `metrics.jsonl`, `tensorboard/`, `evaluation/`, `participation.*` | no: they \
 hold metrics without noise, and a hash of the data |
+| `personal_weights.npz`, if there is one | no: each model in it belongs to one client |
 | `checkpoints/` | never: the secret in them undoes the guarantee |"""
 
 

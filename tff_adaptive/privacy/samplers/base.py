@@ -100,6 +100,11 @@ class Sampler(abc.ABC):
     def event(self, mechanism: Mechanism, noise: float, rounds: int) -> Event:
         """Returns what the models of so many rounds reveal. `noise` is over the sensitivity."""
 
+    @property
+    def allows_client_state(self) -> bool:
+        """Whether `event` holds if a client's message depends on when it took part before."""
+        return not self.is_secret
+
     def pattern(self, rounds: int) -> Pattern:
         """The most that a client can take part, if the server follows this sampler."""
         return Pattern(1, rounds)

@@ -21,6 +21,10 @@ class Poisson(Sampler):
     def sensitivity(self) -> int:
         return 1 if self.plan.quorum is None else 2  # One client can displace another.
 
+    @property
+    def allows_client_state(self) -> bool:
+        return self.plan.quorum is None  # Then each round's draw is independent of all history.
+
     def event(self, mechanism: Mechanism, noise: float, rounds: int) -> Event:
         step = dp_accounting.PoissonSampledDpEvent(self.plan.sampling_rate, mechanism.event(noise))
         return dp_accounting.SelfComposedDpEvent(step, rounds)
