@@ -80,6 +80,11 @@ def check_rounds(record: Record, rounds: int, config: Config) -> None:
             f"{flag} gives {rounds} rounds, and this run was started with "
             f"{record.rounds_calibrated}. A resume can only add rounds."
         )
+    if rounds != record.rounds_calibrated and "metrics_noise_multiplier" in record.design:
+        raise UserError(
+            f"{flag} cannot change with --metrics_share, which pays for the metrics of round "
+            f"{record.rounds_calibrated} alone. Train on from this run with --initial_model."
+        )
     if rounds != record.rounds_calibrated and config.server.server_schedule == "cosine":
         raise UserError(
             f"{flag} cannot change with --server_schedule=cosine, which ends at round "

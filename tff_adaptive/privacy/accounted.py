@@ -112,6 +112,12 @@ class AccountedPlan(PlanSettings):
         return (self.noise_multiplier**-2 - (2 * self.count_noise) ** -2) ** -0.5
 
     @property
+    def metrics_stddev(self) -> float:
+        """The noise on the metrics' totals. Silos that trust no server each add all of it."""
+        draws = self.silos_per_unit if self.trust.server_adds_noise else self.population
+        return (self.metrics_noise_multiplier or 0.0) * math.sqrt(draws)
+
+    @property
     def sensitivity(self) -> int:
         """How many clipped updates apart one round's sums can be, for two neighbours."""
         return self.trust.sensitivity
@@ -196,7 +202,7 @@ class AccountedPlan(PlanSettings):
         return Accountant(self.delta, self.accountant).epsilon(charge)
 
     def charge(self, rounds: int, noise_multiplier: float | None = None) -> Charge:
-        """What preprocessing and so many rounds cost, for the trust model's neighbours."""
+        """What preprocessing, metrics and so many rounds cost, for the trust model's neighbours."""
         trust, noise = self.trust, noise_multiplier or self.noise_multiplier
         before = preprocessing.charge(self, trust.neighbours)
         return before + trust.charge(self.noise, noise, rounds) if rounds else before

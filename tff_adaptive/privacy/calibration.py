@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from tff_adaptive.errors import UserError
-from tff_adaptive.privacy import abandonment, accounting
+from tff_adaptive.privacy import abandonment, accounting, preprocessing
 from tff_adaptive.privacy.accounted import AccountedPlan
 from tff_adaptive.privacy.silos import Silo
 
@@ -34,6 +34,10 @@ def with_limits(plan: AccountedPlan) -> AccountedPlan:
 def with_noise(plan: AccountedPlan) -> AccountedPlan:
     """Puts a noise multiplier in the place of the budget, or checks the one that was given."""
     if (budget := plan.budget) is not None:
+        if plan.metrics_share and plan.metrics_noise_multiplier is None:
+            share = plan.metrics_share / plan.silos_per_unit
+            noise = preprocessing.noise_multiplier_for_share(plan, share, plan.units)
+            plan = dataclasses.replace(plan, metrics_noise_multiplier=noise)
         if plan.silo_units and plan.trust.noise_is_local:
             return _with_own_noise_for_each_silo(plan, budget)
         return dataclasses.replace(plan, epsilon=None, noise_multiplier=noise_for(plan, budget))
@@ -78,6 +82,11 @@ def noise_for(
     if accounting.failure_delta(budget, failure) > 0.9 * plan.delta:
         raise _abandons_too_often(plan)
     if (spent := plan.epsilon_of(plan.charge(0))) >= budget:
+        if plan.metrics_share:
+            raise UserError(
+                f"--metrics_share={plan.metrics_share:g} and preprocessing leave nothing of "
+                f"--epsilon={budget:g} for the rounds. Lower their shares."
+            )
         raise UserError(
             f"Preprocessing alone spends epsilon {spent:g} of --epsilon={budget:g}. Give it "
             "more noise, or raise --epsilon."

@@ -37,7 +37,7 @@ def composed_epsilon(
 
 def _released(stored: Mapping[str, Any]) -> bool:
     """Whether a run released anything. Preprocessing comes before the first round."""
-    parts = "preprocessing_noise_multiplier", "preprocessing_delta"
+    parts = "preprocessing_noise_multiplier", "preprocessing_delta", "metrics_noise_multiplier"
     # A run without noise charges nothing for what its preprocessing learned exactly.
     return bool(stored["rounds"] or any(map(stored.get, parts)) or not stored["noise_multiplier"])
 

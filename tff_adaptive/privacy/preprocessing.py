@@ -1,4 +1,4 @@
-"""The cost of one Gaussian release over all clients before training, such as columns' means."""
+"""The cost of Gaussian releases over all units: columns' means before training, metrics after."""
 
 import math
 
@@ -12,12 +12,14 @@ from tff_adaptive.privacy.settings import PlanSettings, PrivacySettings
 
 
 def charge(plan: PlanSettings, neighbours: Neighbours) -> Charge:
-    """Every unit is in the release, so sampling earns no credit. Each silo makes its own."""
+    """Every unit is in the releases, so sampling earns no credit. Each silo makes its own.
+
+    The metrics are charged from the start, so that the rounds can never spend their share.
+    """
     releases = plan.silos_per_unit
-    if plan.preprocessing_noise_multiplier is None:
-        return Charge(delta=releases * plan.preprocessing_delta)
-    event = dp_accounting.GaussianDpEvent(plan.preprocessing_noise_multiplier / neighbours.distance)
-    return Charge((event,) * releases, delta=releases * plan.preprocessing_delta)
+    noises = filter(None, (plan.preprocessing_noise_multiplier, plan.metrics_noise_multiplier))
+    events = tuple(dp_accounting.GaussianDpEvent(noise / neighbours.distance) for noise in noises)
+    return Charge(events * releases, delta=releases * plan.preprocessing_delta)
 
 
 def noise_multiplier_for_share(

@@ -59,6 +59,22 @@ class PrivacySettings(Settings):
         tunable=False,
         needs=[_PRIVACY],
     )
+    metrics_share: float = setting(
+        0.0,
+        "The share of --epsilon that pays for the final metrics with noise, which may then be "
+        "published with the model. Such a run cannot be extended.",
+        at_least=0,
+        at_most=0.9,
+        tunable=False,
+        needs=[_PRIVACY],
+    )
+    metrics_split: str = setting(
+        "test",
+        "The split on which those metrics are taken.",
+        choices=("test", "validation"),
+        tunable=False,
+        needs=[not_with("metrics_share", 0)],
+    )
     accountant: str = setting(
         "pld",
         "How epsilon is computed: by privacy loss distributions (pld), which is tighter, or by "
@@ -363,6 +379,8 @@ class PlanSettings(PrivacySettings, PlanSizes):
         It is the noise's standard deviation over the norm bound on one client's contribution.
       preprocessing_delta: The part of `delta` that preprocessing spends: a bound on the probability
         that it releases anything else, such as a category that only one client has.
+      metrics_noise_multiplier: Charges one Gaussian release of metrics over all units. It follows
+        from `metrics_share` and the budget. A resumed run gives the one that it began with.
       silo_units: Makes the clients silos, each with this public number of units of privacy.
       privacy_unit: For the report: `example`, or the column that names a silo's people.
       batch_size: The units expected in a silo's step. 0 is all of them.
@@ -380,6 +398,7 @@ class PlanSettings(PrivacySettings, PlanSizes):
     strategy: tuple[float, ...] | None = None
     preprocessing_noise_multiplier: float | None = None
     preprocessing_delta: float = 0.0
+    metrics_noise_multiplier: float | None = None
     silo_units: tuple[int, ...] | None = None
     privacy_unit: str = "client"
     max_silos_per_unit: int = 1
@@ -405,6 +424,13 @@ class PlanSettings(PrivacySettings, PlanSizes):
             raise UserError(
                 f"Private preprocessing trusts the server, and --noise_at={self.noise_at} does "
                 "not. Give public constants for the preprocessing, or use --noise_at=server."
+            )
+        if (noise := self.metrics_noise_multiplier) is not None and not 0 < noise < math.inf:
+            raise UserError(f"metrics_noise_multiplier={noise} must be finite and above 0.")
+        if (noise or self.metrics_share) and not (self.trusts_server or self.silo_units):
+            raise UserError(
+                f"--metrics_share trusts the server to add noise to clients' scores, and "
+                f"--noise_at={self.noise_at} does not. Leave one of them out."
             )
 
     def _check_silos(self) -> None:

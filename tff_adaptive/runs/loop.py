@@ -17,7 +17,7 @@ from tff_adaptive.errors import UserError
 from tff_adaptive.evaluation.evaluator import Evaluator, Scores
 from tff_adaptive.learning.constraints import apply_constraints
 from tff_adaptive.models.fingerprint import weights_sha256
-from tff_adaptive.runs import outputs, personal
+from tff_adaptive.runs import outputs, personal, released_metrics
 from tff_adaptive.runs.noise_check import NoiseWatch
 from tff_adaptive.runs.setup import Setup
 from tff_adaptive.runs.trainer import Trainer
@@ -109,10 +109,14 @@ class Loop:
         self._checkpoint()
         self._export()
         scores = self._scores or self._evaluate(self._progress, 0)
-        more = {}
+        more: dict[str, Any] = {}
         if self._setup.own_algorithm.personal_weights and "test" in scores:
             shared = self._score(self._progress, "test", 0, by_client=False).metrics
             more = {f"shared_model_test_{name}": value for name, value in shared.items()}
+        if (plan := self._setup.schedule.plan).metrics_stddev:
+            split = plan.metrics_split
+            apart = self._score(self._progress, split, 0, True) if split in scores else None
+            more |= released_metrics.release(self._setup, apart)
         return outputs.write_summary(self._path, self._setup, self._progress, scores, more)
 
     def _step(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from tff_adaptive.errors import UserError
 from tff_adaptive.learning.settings import short_name
 from tff_adaptive.privacy.report import format_epsilon, opening_lines
 from tff_adaptive.privacy.sharing import verdict
-from tff_adaptive.runs import noise_check
+from tff_adaptive.runs import noise_check, released_metrics
 from tff_adaptive.runs.outputs import not_safe_because, total_epsilon
 from tff_adaptive.runs.setup import Setup
 from tff_adaptive.store import layout
@@ -116,6 +116,7 @@ def conclusion(ready: Setup, summary: Mapping[str, Any], path: Path) -> list[str
         privacy = f"at epsilon {summary['epsilon']}, delta {summary['delta']:g}"
     return [
         f"{score}, {privacy}, after {counted(summary['rounds'], 'round')}.",
+        *released_metrics.sentences(summary),
         f"The model is {path / layout.MODEL}, and {layout.PRIVACY} beside it states the guarantee.",
         verdict(not_safe_because(ready, summary["rounds"])),
         f"Curves: {tensorboard_command(path)}",

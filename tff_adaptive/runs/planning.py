@@ -19,7 +19,13 @@ from tff_adaptive.store.folder import Record
 
 # For simulated time, when --batch_size=0 leaves no public value.
 _NOMINAL_BATCH = 20
-_DESIGN = ("bands", "strategy", "preprocessing_noise_multiplier", "preprocessing_delta")
+_DESIGN = (
+    "bands",
+    "strategy",
+    "preprocessing_noise_multiplier",
+    "preprocessing_delta",
+    "metrics_noise_multiplier",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,6 +92,10 @@ def make_schedule(
     plan = PrivacyPlan.from_settings(
         config.privacy, rounds=first, noise_multiplier=noise, **sizes, **chances, **design
     )
+    if plan.metrics_share and plan.is_private and not plan.metrics_stddev:
+        raise UserError("--metrics_share is a share of --epsilon. Give that to set the noise.")
+    if plan.metrics_stddev and plan.metrics_split not in population.splits:
+        raise UserError("--metrics_split=validation needs a --validation_fraction above 0.")
     if rounds > first:
         budget = config.privacy.budget
         affordable = max(plan.rounds_within(budget), first) if budget else rounds

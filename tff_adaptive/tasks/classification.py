@@ -9,6 +9,7 @@ import scipy.special
 import tensorflow as tf
 
 from tff_adaptive.tasks.roc import area_under_roc
+from tff_adaptive.tasks.statistics import Accuracy
 from tff_adaptive.tasks.task import ByExample, Task
 
 
@@ -42,6 +43,10 @@ class Classification(Task):
         if "log_odds" in found:
             metrics["auc"] = area_under_roc(y == 1, found["log_odds"])
         return metrics
+
+    @property
+    def statistics(self) -> Accuracy:
+        return Accuracy()
 
     def details(self, y: np.ndarray, found: ByExample) -> dict[str, Any]:
         counts = np.bincount(y, minlength=len(self.names)).tolist()

@@ -9,6 +9,7 @@ import scipy.special
 import tensorflow as tf
 
 from tff_adaptive.tasks.roc import area_under_roc
+from tff_adaptive.tasks.statistics import Histograms
 from tff_adaptive.tasks.task import ByExample, Task
 
 
@@ -44,6 +45,10 @@ class Multilabel(Task):
             "baseline_accuracy": float(np.maximum(shares, 1 - shares).mean()),
             "f1": _f1(y > 0, found["log_odds"] > 0),
         }
+
+    @property
+    def statistics(self) -> Histograms:
+        return Histograms(len(self.names))
 
     def details(self, y: np.ndarray, found: ByExample) -> dict[str, Any]:
         rows = []

@@ -8,6 +8,7 @@ import numpy as np
 import scipy.special
 import tensorflow as tf
 
+from tff_adaptive.tasks.statistics import Tokens
 from tff_adaptive.tasks.task import ByExample, Task
 from tff_adaptive.tokens import BEGIN, END, FIRST_REAL, PAD, UNKNOWN, Vocabulary, visible
 
@@ -70,6 +71,10 @@ class NextToken(Task):
                 "baseline_perplexity": float(np.exp(-shares @ np.log(shares))),
                 "unknown_rate": float(counts[UNKNOWN] / total),
             }
+
+    @property
+    def statistics(self) -> Tokens:
+        return Tokens(len(self.names))
 
     def details(self, y: np.ndarray, found: ByExample) -> dict[str, Any]:
         counts, hits = self._counts(y[y >= FIRST_REAL]), self._counts(y[found["hits"]])

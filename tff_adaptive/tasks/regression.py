@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tff_adaptive.tasks.statistics import Errors
 from tff_adaptive.tasks.task import ByExample, Task
 
 
@@ -59,6 +60,12 @@ class Regression(Task):
 
     def worst_first(self, values: np.ndarray) -> np.ndarray:
         return np.sort(values)[::-1]
+
+    @property
+    def statistics(self) -> Errors:
+        return Errors(
+            *(np.resize(v, len(self.names)).tolist() for v in (self._offset, self._scale))
+        )
 
     def details(self, y: np.ndarray, found: ByExample) -> dict[str, Any]:
         rows = []

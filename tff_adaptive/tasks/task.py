@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tff_adaptive.errors import UserError
+from tff_adaptive.tasks.statistics import Statistics
 
 # Arrays by name, each with a row for every example.
 ByExample = Mapping[str, np.ndarray]
@@ -83,6 +84,11 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def metrics(self, y: np.ndarray, found: ByExample) -> dict[str, float]:
         """Returns pooled metrics, with those of the best constant as `baseline_<metric>`."""
+
+    @property
+    @abc.abstractmethod
+    def statistics(self) -> Statistics:
+        """The main metrics in a form that can be released with noise."""
 
     def by_client(self, found: ByExample, starts: np.ndarray) -> np.ndarray:
         """Returns each client's `client_metric`. `starts` has each client's first example."""

@@ -16,7 +16,8 @@ _NOT_COVERED = """\
 ## What is not covered
 
 - Training loss, update norms, the exact fraction of updates clipped, cohort sizes, byte counts, and
-  any evaluation on clients' data. They have no noise, and exist only because this is a simulation.
+  any evaluation on clients' data, other than `private_*`. They have no noise, and exist only
+  because this is a simulation.
 - The checkpoints, which hold the secret from which the cohorts and the noise are derived.
 - The search for hyperparameters, a choice of when to stop that was based on those metrics, and any
   other run on the same clients that is not named here.

@@ -37,12 +37,12 @@ def table(plan: PrivacyPlan, rounds: int) -> str:
 
 def paragraphs(plan: PrivacyPlan, rounds: int) -> list[str]:
     if plan.silos:
-        return silos.paragraphs(plan) + _preprocessing(plan, rounds)
+        return silos.paragraphs(plan) + _preprocessing(plan, rounds) + _metrics(plan)
     parts = [
         "Each update is clipped in Euclidean norm, and one whose norm is not finite becomes zero. "
         f"{plan.trust.method} The noised sum is divided by the public constant "
-        f"{plan.divisor:g}. Clients are not weighted by their data, and keep nothing that they "
-        "learn between rounds.",
+        f"{plan.divisor:g}. Clients are not weighted by their data. An algorithm's second sum "
+        "is part of the update, and what it keeps on a client reaches only that client's updates.",
         *_correlation(plan, rounds),
     ]
     if plan.clipping == "adaptive":
@@ -64,7 +64,17 @@ def paragraphs(plan: PrivacyPlan, rounds: int) -> list[str]:
             "An abandoned round releases noise alone, is charged and is never retried. Delta "
             f"includes {spent:.2g} for the probability that any round is abandoned."
         )
-    return parts + _preprocessing(plan, rounds)
+    return parts + _preprocessing(plan, rounds) + _metrics(plan)
+
+
+def _metrics(plan: PrivacyPlan) -> list[str]:
+    if not plan.metrics_stddev:
+        return []
+    return [
+        f"Epsilon also covers the figures named `private_{plan.metrics_split}_*` in "
+        "`summary.json`. They follow from one sum, to which each unit adds a vector of norm at "
+        f"most 1, with Gaussian noise of standard deviation {plan.metrics_stddev:.4g}."
+    ]
 
 
 def secure_aggregation(plan: PrivacyPlan, masks_skipped: bool) -> list[str]:
