@@ -129,7 +129,7 @@ def _with_next_server_state(
         fraction: Any = 1.0
         if plan is not None and not plan.silos:
             # How many reported is secret, so a private run has a public divisor in its place.
-            count = plan.divisor if plan.is_private else measured["unprotected"]["clients"]
+            count = plan.divisor or measured["unprotected"]["clients"]
             fraction = count / plan.population
         second = means[1] if algorithm.second_sum else []
         return states.after_round(state, update, second, tf.cast(fraction, tf.float32))

@@ -153,6 +153,6 @@ def escaped(text: str) -> str:
 
 
 def _is_known(letter: str) -> bool:
-    base, *accents = unicodedata.normalize("NFD", letter)
-    accented = base.isascii() and letter < "\u0180" and set(accents) <= set(_ACCENTS)
+    pieces = unicodedata.normalize("NFD", letter)
+    accented = pieces[0].isascii() and letter < "\u0180" and set(pieces[1:]) <= set(_ACCENTS)
     return accented or letter in _SPECIAL or letter in _KNOWN
