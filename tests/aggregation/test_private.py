@@ -208,3 +208,8 @@ def test_the_released_name_for_a_keyed_process_still_works(rig_for):
     factory = build_private_aggregator(rig_for().plan)
     types = factory.create(VECTOR, keyed=True).next.type_signature.parameter
     assert len(types) == 3 and types[2].member == private.TICKET_TYPE
+
+
+def test_the_clip_norm_stops_at_its_limit(rig_for):
+    rig = rig_for(noise_multiplier=0, max_clip_norm=2.1)
+    assert rig.run([rig.update(5)]).state["clip_norm"] == np.float32(2.1)

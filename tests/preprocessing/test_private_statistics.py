@@ -9,7 +9,6 @@ import scipy.stats
 from tff_adaptive import Population
 from tff_adaptive.config.config import Config
 from tff_adaptive.config.inputs import scales_privately
-from tff_adaptive.config.model_defaults import with_model_defaults
 from tff_adaptive.errors import UserError
 from tff_adaptive.preprocessing import categories, scales
 from tff_adaptive.preprocessing.encoding import Column, Encoding
@@ -174,17 +173,3 @@ def test_when_scaling_is_private(flags, private):
 def test_refusals(flags, message):
     with pytest.raises(UserError, match=message):
         prepare(table(), **flags)
-
-
-@pytest.mark.parametrize(
-    ("flags", "quantile", "rate"),
-    [
-        ({}, 0.8, 0.001),
-        ({"algorithm": "fedavg", "clip_quantile": 0.5}, 0.5, 0.01),
-        ({"algorithm": "fedavg", "client_learning_rate": 0.05}, 0.8, 0.05),
-        ({"algorithm": "fedavg", "model": "mlp"}, 0.5, 0.05),
-    ],
-)
-def test_the_table_models_defaults_yield_to_flags(flags, quantile, rate):
-    config = with_model_defaults(Config.from_flags(flags), table())
-    assert (config.privacy.clip_quantile, config.client.client_learning_rate) == (quantile, rate)

@@ -91,7 +91,12 @@ def test_a_trial_of_a_text_model_gets_that_models_defaults():
         (1, "default_model", {"=auto\n--algo": "=mlp\n--algo"}, {"model": "uncentred_mlp"}),
         (1, "default_model", {"rounds=6": "megabytes=9"}, {"rounds": 6, "megabytes": None}),
         (1, "fixed_size", {}, {"accountant": "rdp"}),
-        (2, "table", {}, {"model": "additive", "accountant": "pld", "clip_quantile": 0.8}),
+        (
+            2,
+            "table",
+            {},
+            {"model": "uncentred_additive", "clip_quantile": 0.8},
+        ),
         (2, "warm_start", {}, {"model": "auto"}),
         (2, "old_flags", {}, {"accountant": "rdp", "frozen_weights": "auto"}),
     ],

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tff_adaptive import PrivacyPlan
+from tff_adaptive.privacy.accumulated import noise_to_signal
 from tff_adaptive.runs import noise_check
 from tff_adaptive.store.logs import read_log
 
@@ -14,24 +15,34 @@ FIXED = dict(population=3000, clients_per_round=100, rounds=100, clipping="fixed
 
 def test_the_ratio_is_that_of_the_accumulated_noise():
     plan = PrivacyPlan(**FIXED, noise_multiplier=1.5)
-    assert noise_check.noise_to_signal(plan, 40_000) == pytest.approx(1.5 * 200 * 10 / 10_000)
+    assert noise_to_signal(plan, 40_000) == pytest.approx(1.5 * 200 * 10 / 10_000)
     banded = PrivacyPlan(
         **FIXED, noise_multiplier=1.5, mechanism="banded", sampling="cyclic", bands=4
     )
     strategy = sum(c * np.eye(100, k=-i) for i, c in enumerate(banded.strategy_coefficients(100)))
     wanted = 1.5 * 200 * np.linalg.norm(np.linalg.inv(strategy).sum(0)) / 10_000
-    assert noise_check.noise_to_signal(banded, 40_000) == pytest.approx(wanted)
+    assert noise_to_signal(banded, 40_000) == pytest.approx(wanted)
 
 
 def test_the_advice_names_what_would_help():
     plan = PrivacyPlan(**FIXED, noise_multiplier=1.0)
     assert noise_check.before_training(plan, 350_000) == []
     (warning,) = noise_check.before_training(plan, 10**6)
-    assert "Use a larger --clients_per_round, or a model with about 360,000 " in warning
+    assert "Use a larger --clients_per_round, or --epsilon=" in warning
+    assert "about 5,000 clients, or a model with about 360,000 " in warning
     everyone = PrivacyPlan(**FIXED | {"population": 100}, noise_multiplier=20.0)
     (warning,) = noise_check.before_training(everyone, 10**4)
-    assert "--clients_per_round" not in warning and "--epsilon" in warning
+    assert "--clients_per_round" not in warning and "--epsilon=" in warning
     assert noise_check.before_training(PrivacyPlan(**FIXED, noise_multiplier=0), 10**9) == []
+
+
+def test_the_advised_epsilon_lowers_the_noise_by_about_as_much_as_asked():
+    sizes = FIXED | {"population": 100}
+    plan = PrivacyPlan(**sizes, epsilon=1.0)
+    advice, _ = noise_check.remedies(plan, 5)
+    advised = PrivacyPlan(**sizes, epsilon=float(advice.removeprefix("--epsilon=")))
+    assert plan.noise_multiplier / advised.noise_multiplier == pytest.approx(5, rel=0.15)
+    assert noise_check.remedies(plan, 50) == ["about 5,000 clients"]
 
 
 @pytest.mark.parametrize(("length", "warns"), [(0.01, True), (0.4, False)])

@@ -171,8 +171,10 @@ def test_the_whole_scheme_runs_and_skipping_masks_changes_nothing(small, tmp_pat
 def test_divergence_is_explained(small, tmp_path, capsys):
     flags = {"noise_multiplier": 1e6, "epsilon": None, "clipping": "fixed", "clip_norm": 1e10}
     lines = []
-    flags |= {"server_learning_rate": 1e12, "callback": lines.append, "rounds": 3}
-    train(**small | flags, output_dir=tmp_path)
+    flags |= {"server_learning_rate": 1e12, "callback": lines.append}
+    with pytest.raises(ValueError, match=r"no update was finite for 5 rounds.*--final_learning"):
+        train(**small | flags, output_dir=tmp_path)
+    assert len(lines) < 8 and not (tmp_path / "summary.json").exists()
     assert lines[-1]["non_finite_clients"] == lines[-1]["clients"]
     assert lines[-1]["train_loss"] is None
     assert capsys.readouterr().out.count("clients diverged") == 1

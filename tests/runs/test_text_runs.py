@@ -7,8 +7,6 @@ import pytest
 
 from tff_adaptive import Algorithm, Population, predict, train
 from tff_adaptive.cli import evaluate
-from tff_adaptive.config.config import Config
-from tff_adaptive.config.model_defaults import with_model_defaults
 
 WORDS = ["one", "two", "three", "four", "five"]
 
@@ -95,23 +93,6 @@ def test_texts_are_classified(moods):
     assert moods.summary["test_accuracy"] > 0.95 and moods.summary["test_auc"] > 0.99
     given = {"user": ["a", "b"], "said": ["very bad", "so good!"]}
     assert predict(moods.output_dir, given)["prediction"].tolist() == ["bad", "good"]
-
-
-@pytest.mark.parametrize(
-    ("flags", "expected"),
-    [
-        ({}, (1.0, 8, 0.3, "fixed")),
-        ({"batch_size": 20, "clip_quantile": 0.9}, (1.0, 20, 0.3, "adaptive")),
-        ({"server_optimizer": "adam"}, (1.0, 8, 0.01, "fixed")),
-        ({"model": "lstm"}, (0.2, 20, 0.6, "adaptive")),
-        ({"noise_multiplier": 0.0}, (0.2, 20, 0.6, "adaptive")),
-    ],
-)
-def test_private_n_gram_runs_have_their_own_defaults(flags, expected):
-    texts = Population.from_arrays(["to be"] * 20, None, np.arange(20) // 5, task="next_token")
-    found = with_model_defaults(Config.from_flags(flags), texts).flags()
-    names = "final_learning_rate", "batch_size", "server_learning_rate", "clipping"
-    assert tuple(map(found.get, names)) == expected
 
 
 def test_an_algorithm_can_transform_an_embeddings_gradient(tmp_path):

@@ -21,7 +21,8 @@ IDLE = """
     client_optimizer=adam final_learning_rate=9 gamma=9 bound_clock=local steps_per_round=9
     client_momentum=0.5 target_offset=3 target_scale=2 preprocessing_share=0.4
     averaging_power=1 frozen_weights=once delta=0.01 accountant=rdp
-    clip_norm=1e-9 clip_quantile=0.1 clip_learning_rate=0.9 mechanism=gaussian bands=2
+    clip_norm=1e-9 max_clip_norm=1 clip_quantile=0.1 clip_learning_rate=0.9
+    mechanism=gaussian bands=2
     min_separation=2 max_participations=1 noise_at=server max_dropout_fraction=0.3
     max_colluding_fraction=0.1 device_availability=0.85 device_examples_per_second=20
     device_upload_mbps=2 device_spread=0.8 device_jitter=0.25 device_failure_chance=0.03

@@ -140,7 +140,7 @@ class _Steps:
             moved = queries.next_clip_norm(
                 clip_norm, count, divisor, plan.clip_quantile, plan.clip_learning_rate
             )
-            clip_norm = tf.clip_by_value(moved, *CLIP_NORM_RANGE)
+            clip_norm = tf.clip_by_value(moved, CLIP_NORM_RANGE[0], plan.max_clip_norm)
         next_state = OrderedDict(
             clip_norm=clip_norm,
             noise_key=next_noise_key,

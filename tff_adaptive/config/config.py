@@ -19,7 +19,7 @@ from tff_adaptive.runtime.settings import RuntimeSettings
 from tff_adaptive.settings import Role, Settings, declarations, not_with, setting
 from tff_adaptive.user_code import FROM_PYTHON
 
-_DEFAULT_ROUNDS = 100
+DEFAULT_ROUNDS = 100
 DEFAULT_COHORT = 150
 # Giving the first of a pair sets aside what a preset or a flag file chose for the others.
 _DISPLACES = {
@@ -76,7 +76,7 @@ class RunSettings(Settings):
     )
     rounds: int | None = setting(
         None,
-        f"How many rounds to train. By default {_DEFAULT_ROUNDS}.",
+        f"How many rounds to train. By default {DEFAULT_ROUNDS}.",
         at_least=1,
         at_most=10**6,
         role=Role.LENGTH,
@@ -120,7 +120,7 @@ class RunSettings(Settings):
         if self.rounds is not None and self.megabytes is not None:
             raise UserError("--rounds and --megabytes each set the run's length. Give only one.")
         if self.rounds is None and self.megabytes is None:
-            object.__setattr__(self, "rounds", _DEFAULT_ROUNDS)
+            object.__setattr__(self, "rounds", DEFAULT_ROUNDS)
         if self.resume and self.output_dir is None:
             raise UserError("--resume needs --output_dir, the folder of the run to continue.")
 

@@ -4,17 +4,18 @@ A setting has the first value that it finds here:
 
 1. in the record of a run that is resumed, unless `resuming` lets it change;
 2. typed, then in a flag file, then in the preset (`Config.given` names all these);
-3. from a rule that knows the data, in `_suited_to_data`;
+3. from a rule that knows the data, in `defaults`;
 4. in its declaration.
 """
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tff_adaptive.config import resuming
-from tff_adaptive.config.config import DEFAULT_COHORT, Config
-from tff_adaptive.config.model_defaults import with_model_defaults
+from tff_adaptive.config import defaults, resuming
+from tff_adaptive.config.config import Config
+from tff_adaptive.config.inputs import initial_record, model_spec
 from tff_adaptive.data.population import Population
+from tff_adaptive.models.settings import AUTO
 from tff_adaptive.store.folder import Record
 
 
@@ -38,7 +39,8 @@ def _suited_to_data(config: Config, population: Population) -> Config:
     A sweep gives it a population without examples.
     """
     units = len(population.train)
-    config = config.with_defaults(
-        clients_per_round=min(DEFAULT_COHORT, units), delta=config.privacy.delta_for(units)
-    )
-    return with_model_defaults(config, population)
+    config = config.with_defaults(delta=config.privacy.delta_for(units))
+    model = model_spec(config, population)
+    if model == AUTO and (earlier := initial_record(config)):
+        model = earlier.model
+    return defaults.for_population(config, model, population.task, units, population.has_images)

@@ -11,9 +11,8 @@ import tensorflow as tf
 
 from tff_adaptive import keras_internals, user_code
 from tff_adaptive.errors import UserError
-from tff_adaptive.models import architectures, text
-from tff_adaptive.models.additive import additive
-from tff_adaptive.models.settings import AUTO, BUILT_IN, FOR_IMAGES, FOR_TABLES, FOR_TEXT
+from tff_adaptive.models import additive, architectures, text
+from tff_adaptive.models.settings import ADDITIVE, AUTO, BUILT_IN, FOR_IMAGES, FOR_TEXT
 from tff_adaptive.tasks.task import Task
 from tff_adaptive.tasks.wiring import WiredModel, wire
 from tff_adaptive.tokens import Vocabulary
@@ -36,8 +35,8 @@ def find_builder(spec: str, task: Task, input_shape: tuple[int, ...]) -> Builder
     if spec in FOR_TEXT:
         vocabulary, per_token = Vocabulary(task.vocabulary), task.name == "next_token"
         return functools.partial(getattr(text, spec), vocabulary=vocabulary, per_token=per_token)
-    if spec == FOR_TABLES:
-        return additive
+    if spec in ADDITIVE:
+        return getattr(additive, spec)
     if spec in FOR_IMAGES and (layer := _to_image(input_shape)):
         image = tuple(layer.compute_output_shape((None, *input_shape))[1:])
         return lambda shape, outputs: tf.keras.Sequential(
@@ -65,8 +64,8 @@ def build(
     with user_code.blaming(f"--model={spec} could not be built"):
         if task.vocabulary and "vocabulary_size" in inspect.signature(builder).parameters:
             builder = functools.partial(builder, vocabulary_size=len(task.vocabulary))
-        if builder is additive:
-            builder = functools.partial(additive, columns=columns, gives_logits=bool(task.link))
+        if builder in (additive.additive, additive.uncentred_additive):
+            builder = functools.partial(builder, columns=columns, gives_logits=bool(task.link))
         with keras_internals.without_cudnn_twins():
             model = builder(input_shape, len(task.names))
     if not isinstance(model, tf.keras.Model):

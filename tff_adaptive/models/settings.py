@@ -8,9 +8,14 @@ from tff_adaptive.user_code import names_a_function
 
 AUTO = "auto"
 FOR_TABLES = "additive"
+ADDITIVE = (FOR_TABLES, "uncentred_additive")
+# The expected squared norm of `additive`'s inputs, beside a 1 for its bias. Classes can be far from
+# balanced, so their bias is learned first. A regression's targets are centred already, and a bias
+# that is learned from clipped updates would drift from their mean to their median.
+SQUARED_NORM_FOR_LOGITS, SQUARED_NORM_FOR_VALUES = 6, 50
 FOR_TEXT = ("ngram", "large_ngram", "lstm")
 FOR_IMAGES = ("fixed_cnn", "small_cnn", "normalized_cnn", "cnn", "colour_cnn")
-BUILT_IN = (*FOR_IMAGES, "cnn_1d", "mlp", "uncentred_mlp", FOR_TABLES, *FOR_TEXT)
+BUILT_IN = (*FOR_IMAGES, "cnn_1d", "mlp", "uncentred_mlp", *ADDITIVE, *FOR_TEXT)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -97,6 +97,14 @@ class PrivacySettings(Settings):
         at_most=CLIP_NORM_RANGE[1],
         needs=[not_with("clipping", "none")],
     )
+    max_clip_norm: float = setting(
+        CLIP_NORM_RANGE[1],
+        "The most that an adaptive clip norm grows to. Noise can lengthen the updates, which would "
+        "raise the clip norm and so the noise. A private run lowers this default.",
+        at_least=CLIP_NORM_RANGE[0],
+        at_most=CLIP_NORM_RANGE[1],
+        needs=[only_with("clipping", "adaptive"), only_with("client_weighting", "uniform")],
+    )
     clip_quantile: float = setting(
         0.5,
         "The fraction of updates that adaptive clipping aims to leave unclipped.",

@@ -17,13 +17,14 @@ from tff_adaptive.errors import UserError
 from tff_adaptive.evaluation.evaluator import Evaluator, Scores
 from tff_adaptive.learning.constraints import apply_constraints
 from tff_adaptive.models.fingerprint import weights_sha256
-from tff_adaptive.runs import outputs, personal, released_metrics
+from tff_adaptive.runs import diagnosis, outputs, personal, released_metrics
 from tff_adaptive.runs.noise_check import NoiseWatch
 from tff_adaptive.runs.setup import Setup
-from tff_adaptive.runs.trainer import Trainer
+from tff_adaptive.runs.trainer import Round, Trainer
 from tff_adaptive.store import checkpoints, layout, logs
 from tff_adaptive.store.board import Board
 from tff_adaptive.store.checkpoints import Progress
+from tff_adaptive.wording import counted
 
 Callback = Callable[[dict[str, Any]], object]
 _TOTALS = (
@@ -35,6 +36,7 @@ _TOTALS = (
 )
 # An accountant's time grows with the rounds that it composes, and soon passes that of a round.
 _MOST_EVALUATIONS = 500
+_MOST_LOST_ROUNDS = 5
 _FATES = ("asked", "unavailable", "failed", "late", "reported")
 
 
@@ -47,7 +49,7 @@ class Loop:
         self._evaluator = Evaluator(setup.trained, setup.loss, setup.metrics)
         self._scores: dict[str, Scores] = {}
         self._epsilon = logged_epsilon(functools.partial(outputs.total_epsilon, setup), plan.rounds)
-        self._warned = False
+        self._warned, self._lost_rounds = False, 0
         self._noise = NoiseWatch(plan, setup.trainable_weights)
 
         self._progress = checkpoints.load(path, trainer.start(), console.say)
@@ -123,7 +125,7 @@ class Loop:
         played, progress = self._trainer.advance(self._progress)
         number, settings = progress.round, self._setup.config.run
         values = logs.plain(played.metrics.by_name())
-        self._warn_of_divergence(played.metrics.non_finite_clients, number)
+        self._check_divergence(played, number)
         for warning in self._noise.after_round(number, played.metrics):
             self._console.say(warning)
         if self._fates is not None:
@@ -152,12 +154,21 @@ class Loop:
         self._progress = progress
         return line
 
-    def _warn_of_divergence(self, clients: int, number: int) -> None:
-        if clients and not self._warned:
+    def _check_divergence(self, played: Round, number: int) -> None:
+        """Warns of the first updates that are not finite, and stops a run that has no others."""
+        lost, setup = played.metrics.non_finite_clients, self._setup
+        if lost and not self._warned:
             self._warned = True
             self._console.say(
-                f"Warning: {clients} clients diverged in round {number}, and count as zero. Lower "
-                "--client_learning_rate or --final_learning_rate."
+                f"Warning: {lost} clients diverged in round {number}, and count as zero. "
+                f"{diagnosis.advice_on_divergence(setup)}"
+            )
+        trained = np.count_nonzero(setup.population.train.sizes[played.outcome.reported])
+        self._lost_rounds = 0 if lost < trained else self._lost_rounds + bool(lost)
+        if self._lost_rounds >= min(_MOST_LOST_ROUNDS, setup.schedule.plan.rounds):
+            raise UserError(
+                f"Training stopped in round {number}: no update was finite for "
+                f"{counted(self._lost_rounds, 'round')}. {diagnosis.advice_on_divergence(setup)}"
             )
 
     def _evaluate(self, progress: Progress, at_most: int) -> dict[str, Scores]:

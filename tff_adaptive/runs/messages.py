@@ -7,15 +7,15 @@ from typing import Any
 import tensorflow as tf
 
 from tff_adaptive.config import typed_flags
-from tff_adaptive.config.config import AGGREGATOR_FLAGS, DEFAULT_COHORT
+from tff_adaptive.config.config import AGGREGATOR_FLAGS
 from tff_adaptive.errors import UserError
 from tff_adaptive.learning.settings import short_name
 from tff_adaptive.privacy.report import format_epsilon, opening_lines
 from tff_adaptive.privacy.sharing import verdict
-from tff_adaptive.runs import noise_check, released_metrics
+from tff_adaptive.runs import diagnosis, noise_check, released_metrics
 from tff_adaptive.runs.outputs import not_safe_because, total_epsilon
 from tff_adaptive.runs.setup import Setup
-from tff_adaptive.store import layout
+from tff_adaptive.store import layout, logs
 from tff_adaptive.user_code import FROM_PYTHON
 from tff_adaptive.wording import counted, tensorboard_command
 
@@ -75,14 +75,6 @@ def introduction(ready: Setup, path: Path) -> list[str]:
     if ready.record.earlier_plans and plan.is_private:
         total = format_epsilon(total_epsilon(ready, plan.rounds))
         lines.append(f"With the runs that made --initial_model, epsilon comes to {total}.")
-    everyone = plan.clients_per_round == plan.population
-    if plan.is_private and everyone and "clients_per_round" not in ready.config.given:
-        lines.append(
-            f"Every round takes all {plan.population:,} clients, since the population is no larger "
-            f"than the default cohort of {DEFAULT_COHORT}. Sampling then gives no privacy "
-            "amplification, so the noise is larger than in a bigger population. Fewer --rounds "
-            "lower it. A smaller --clients_per_round saves time, and leaves more noise in the mean."
-        )
     if plan.rounds < ready.schedule.rounds_asked:
         lines.append(
             f"The budget of epsilon {ready.config.privacy.budget:g} ends at round {plan.rounds} "
@@ -120,4 +112,5 @@ def conclusion(ready: Setup, summary: Mapping[str, Any], path: Path) -> list[str
         f"The model is {path / layout.MODEL}, and {layout.PRIVACY} beside it states the guarantee.",
         verdict(not_safe_because(ready, summary["rounds"])),
         f"Curves: {tensorboard_command(path)}",
+        *diagnosis.explanation(ready, summary, list(logs.read_log(path / layout.METRICS))),
     ]

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from tff_adaptive.privacy.accumulated import noise_to_signal, response
 from tff_adaptive.privacy.plan import PrivacyPlan
 from tff_adaptive.runs.round_metrics import RoundMetrics
 
@@ -14,19 +15,8 @@ _NEGLIGIBLE = 0.1
 _ROUNDS_WATCHED = 10
 # From about this noise multiplier on, the multiplier grows in proportion to the sampling rate.
 _COHORT_STOPS_HELPING = 2.5
-
-
-def noise_to_signal(plan: PrivacyPlan, weights: int) -> float:
-    """Returns the norm of a whole run's noise, over that of its updates at their largest.
-
-    Updates are largest if every client's has the clip norm, and all point the same way.
-    """
-    if plan.divisor is None:
-        return 0.0
-    copies = plan.trust.draws(plan.divisor)
-    accumulated = np.linalg.norm(np.cumsum(_response(plan, plan.rounds)))
-    noise = plan.update_noise_multiplier * math.sqrt(copies * weights) * accumulated
-    return float(noise / (plan.divisor * plan.rounds))
+# A larger budget protects too little to be advised.
+_LARGEST_EPSILON = 20
 
 
 def before_training(plan: PrivacyPlan, weights: int) -> list[str]:
@@ -36,21 +26,30 @@ def before_training(plan: PrivacyPlan, weights: int) -> list[str]:
         return []
     excess = ratio / _MOST_NOISE
     fewer = float(f"{weights / excess**2:.2g}")
-    remedies = [
-        f"a model with about {max(fewer, 1):,.0f} trainable weights or fewer",
-        "a larger --epsilon",
-    ]
-    room = plan.clients_per_round < plan.population
-    if room and (plan.noise_multiplier < _COHORT_STOPS_HELPING or plan.trust.noise_is_local):
-        remedies.insert(0, "a larger --clients_per_round")
-        cohort = ""
-    else:
-        cohort = " A larger cohort would need a larger population."
+    smaller = f"a model with about {max(fewer, 1):,.0f} trainable weights or fewer"
     return [
         f"Warning: noise is likely to swamp the updates. Over the run, its norm on {weights:,} "
         f"weights is {ratio:.2g} times the most that the clipped updates can add up to, and should "
-        f"be below {_MOST_NOISE}. Use {', or '.join(remedies)}.{cohort}"
+        f"be below {_MOST_NOISE}. Use {', or '.join([*remedies(plan, excess), smaller])}."
     ]
+
+
+def remedies(plan: PrivacyPlan, excess: float) -> list[str]:
+    """Returns changes of the settings or the population that divide the noise by about `excess`."""
+    found = []
+    if plan.trust.noise_is_local:
+        found.append("--noise_at=distributed with --secure_aggregation")
+    room = plan.clients_per_round < plan.population
+    if room and (plan.noise_multiplier < _COHORT_STOPS_HELPING or plan.trust.noise_is_local):
+        found.append("a larger --clients_per_round")
+    # The noise's variance is inversely proportional to zCDP's rho.
+    log = -math.log(plan.delta)
+    spent = plan.epsilon_after(plan.rounds) or 0.0
+    rho = (excess * (math.sqrt(log + spent) - math.sqrt(log))) ** 2
+    if (epsilon := rho + 2 * math.sqrt(rho * log)) <= _LARGEST_EPSILON:
+        found.append(f"--epsilon={math.ceil(epsilon)}")
+    clients = float(f"{plan.population * excess:.2g}")
+    return [*found, f"about {clients:,.0f} clients"]
 
 
 class NoiseWatch:
@@ -88,12 +87,7 @@ class NoiseWatch:
         if plan.trust.noise_is_local:  # Its total depends on how many reported.
             return False
         norms, scales = np.array([(r.noised_mean_norm, r.noise_stddev) for r in self._rounds]).T
-        variances = scales**2 * np.cumsum(_response(plan, len(norms)) ** 2)
+        variances = scales**2 * np.cumsum(response(plan, len(norms)) ** 2)
         # The squared norm of pure noise is chi-squared. Any excess comes from the updates.
         excess = np.mean((norms * plan.divisor) ** 2 / (self._weights * variances)) - 1
         return bool(excess < 2 * math.sqrt(2 / self._weights / len(norms)))
-
-
-def _response(plan: PrivacyPlan, rounds: int) -> np.ndarray:
-    """Returns the first column of the strategy's inverse: how one draw enters later rounds."""
-    return plan.noise.solve(np.eye(1, rounds)[0])

@@ -20,6 +20,7 @@ from tff_adaptive.privacy.lineage import OLD_NOISE_ROUNDS
 from tff_adaptive.privacy.report import privacy_report
 from tff_adaptive.privacy.sharing import Reason
 from tff_adaptive.privacy.summary import as_charged
+from tff_adaptive.runs.diagnosis import beats_baseline
 from tff_adaptive.runs.setup import Setup
 from tff_adaptive.store import folder, layout, logs
 from tff_adaptive.store.checkpoints import Progress
@@ -126,6 +127,7 @@ def write_summary(
     if not setup.config.participation.ideal:
         summary["fairness"] = _write_fairness(path, setup, scores.get("test"))
     summary = logs.plain(summary)
+    summary["beats_baseline"] = beats_baseline(summary, len(population.test.y))
     layout.write_json(path / layout.SUMMARY, summary, mode=0o600)
     return summary
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_adaptive import graph_hash, user_code
-from tff_adaptive.config import resuming
+from tff_adaptive.config import defaults, resuming
 from tff_adaptive.config.config import Config
 from tff_adaptive.config.inputs import model_spec
 from tff_adaptive.data.population import Population
@@ -26,6 +26,7 @@ from tff_adaptive.learning.memory import Memory
 from tff_adaptive.learning.settings import BUILT_IN
 from tff_adaptive.learning.traced import Trace
 from tff_adaptive.models import fingerprint, loading
+from tff_adaptive.privacy.accumulated import noise_to_signal
 from tff_adaptive.privacy.lineage import REGROUPED
 from tff_adaptive.privacy.sharing import Reason
 from tff_adaptive.runs import preparation, scopes
@@ -133,6 +134,14 @@ def set_up(config: Config, population: Population, code: Code, record: Record | 
     memory = Memory(own, [tf.TensorSpec(w.shape, w.dtype) for w in model.trainable_weights])
     download, uploaded = Download.of(model, config, memory.bytes_broadcast), memory.numbers_uploaded
     schedule = make_schedule(config, population, uploaded, download, record, prepared.charge)
+    if record is None:
+        weights = sum(weight.shape.num_elements() for weight in model.trainable_weights)
+        rounds, noise = schedule.plan.rounds, noise_to_signal(schedule.plan, weights=1)
+        config = defaults.for_model(
+            config, start.spec, task.name, population.has_images, weights, rounds, noise
+        )
+        # Only the clip norm changes in the plan, and the accounting is remembered.
+        schedule = make_schedule(config, population, uploaded, download, record, prepared.charge)
     plan = schedule.plan
     memory.check_size(plan)
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tff_adaptive.data.population import Population
 from tff_adaptive.errors import UserError
 from tff_adaptive.models import architectures, loading, storage, warm_start
-from tff_adaptive.models.settings import AUTO, ModelSettings
+from tff_adaptive.models.settings import ADDITIVE, AUTO, ModelSettings
 from tff_adaptive.preprocessing.encoding import Encoding
 from tff_adaptive.store import layout
 from tff_adaptive.store.lineage import Lineage
@@ -72,6 +72,8 @@ def starting_model(
 
     path = model_file(Path(settings.initial_model), "initial_model")
     record = read_record(path)
+    if record and spec in ADDITIVE and record.model in ADDITIVE:
+        spec = record.model  # Copied weights must get the inputs that they learned.
     if spec != AUTO:
         builder = builder or loading.find_builder(spec, task, shape)
     source = load_model(path, builder, *data)

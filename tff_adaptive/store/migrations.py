@@ -132,6 +132,9 @@ def _flags(stored: Mapping[str, Any], version: int, facts: Mapping[str, Any]) ->
         flags["model"] = _automatic_model(facts, is_centred)
     if flags.get("model") == "mlp" and not is_centred:
         flags["model"] = "uncentred_mlp"
+    if flags.get("model") == "additive":
+        flags["model"] = "uncentred_additive"
+    flags.setdefault("max_clip_norm", 1e10)
     if flags["frozen_weights"] == "every_round":
         flags["frozen_weights"] = "auto"
         if flags.get("megabytes") and facts.get("rounds"):  # They would now buy more.
@@ -213,6 +216,8 @@ def model_record(stored: Stored, file: Path) -> Stored:
         added: Stored = {"task": "classification", "reading": {}, "encoding": None}
         added |= {"vocabulary": [], "feature_names": [], "from_elsewhere": False}
         stored = added | {"finished": _has_finished(file), **stored}
+    if stored["model"] == "additive":
+        stored["model"] = "uncentred_additive"
     return {"simulated_clients": False, **stored} | {
         "privacy_plans": list(map(_plan, stored["privacy_plans"])),
         "not_safe_because": [Reason.EARLIER_RELEASE.name],

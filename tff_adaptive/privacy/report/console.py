@@ -4,6 +4,7 @@ from tff_adaptive.privacy.accounting import format_epsilon
 from tff_adaptive.privacy.neighbours import Neighbours
 from tff_adaptive.privacy.plan import PrivacyPlan
 from tff_adaptive.privacy.report import silos
+from tff_adaptive.privacy.settings import CLIP_NORM_RANGE
 from tff_adaptive.wording import counted
 
 
@@ -48,11 +49,12 @@ def noise_name(plan: PrivacyPlan) -> str:
 
 
 def clipping_line(plan: PrivacyPlan) -> str:
+    limit = f", up to {plan.max_clip_norm:g}" * (plan.max_clip_norm < CLIP_NORM_RANGE[1])
     return {
         "none": "Clipping: off.",
         "fixed": f"Clipping: on, fixed at norm {plan.clip_norm:g}.",
         "adaptive": f"Clipping: on, adaptive, from norm {plan.clip_norm:g} towards the "
-        f"{plan.clip_quantile:g} quantile of update norms.",
+        f"{plan.clip_quantile:g} quantile of update norms{limit}.",
     }[plan.clipping]
 
 

@@ -1,0 +1,25 @@
+"""How much noise a whole run puts on the weights."""
+
+import math
+
+import numpy as np
+
+from tff_adaptive.privacy.plan import PrivacyPlan
+
+
+def noise_to_signal(plan: PrivacyPlan, weights: int) -> float:
+    """Returns the norm of a whole run's noise, over that of its updates at their largest.
+
+    Updates are largest if every client's has the clip norm, and all point the same way.
+    """
+    if plan.divisor is None:
+        return 0.0
+    copies = plan.trust.draws(plan.divisor)
+    accumulated = np.linalg.norm(np.cumsum(response(plan, plan.rounds)))
+    noise = plan.update_noise_multiplier * math.sqrt(copies * weights) * accumulated
+    return float(noise / (plan.divisor * plan.rounds))
+
+
+def response(plan: PrivacyPlan, rounds: int) -> np.ndarray:
+    """Returns the first column of the strategy's inverse: how one draw enters later rounds."""
+    return plan.noise.solve(np.eye(1, rounds)[0])
