@@ -34,6 +34,16 @@ def find_function(flag: str, spec: str) -> Callable[..., Any]:
     return getattr(module, name)
 
 
+def source_of(flag: str, spec: str) -> Path | None:
+    """Returns the file that defines what `--flag=spec` names, without running that file."""
+    place = spec.rpartition(":")[0]
+    if place.endswith(".py"):
+        return Path(place)
+    with blaming(f"--{flag}={spec} could not be imported"), _searching(Path.cwd()):
+        found = importlib.util.find_spec(place)
+    return Path(found.origin) if found and found.origin and found.has_location else None
+
+
 def name_of(function: Any) -> str:
     """Returns the flag's value that stands for a function given from Python."""
     return f"{function.__module__}:{getattr(function, '__qualname__', type(function).__name__)}"

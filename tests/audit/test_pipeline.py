@@ -17,6 +17,7 @@ from tff_adaptive.aggregation import private
 from tff_adaptive.audit.api import audit
 from tff_adaptive.audit.canaries import flat, instrumented
 from tff_adaptive.audit.run import observe
+from tff_adaptive.audit.settings import AuditSettings
 from tff_adaptive.cli import audit as cli
 from tff_adaptive.config.config import Config
 from tff_adaptive.console import Console
@@ -26,6 +27,7 @@ from tff_adaptive.participation import sampling
 from tff_adaptive.privacy import queries, strategies
 from tff_adaptive.privacy.plan import PrivacyPlan
 from tff_adaptive.privacy.samplers import min_separation
+from tff_adaptive.privacy.settings import PrivacySettings
 from tff_adaptive.runs import setup, trainer
 from tff_adaptive.runs.api import train
 from tff_adaptive.user_code import name_of
@@ -206,3 +208,27 @@ def test_the_command_passes_on_its_flags_and_the_verdict(monkeypatch, failed, st
     with pytest.raises(SystemExit) as exit:
         cli.main()
     assert (exit.value.code, given) == (status, {"canaries": 9, "epsilon": 2})
+
+
+@pytest.mark.parametrize(("quantile", "canaries"), [(0.5, 650), (0.8, 199), (0.2, 650)])
+def test_by_default_canaries_cannot_drive_an_adaptive_clip_norm_up(quantile, canaries):
+    found = AuditSettings().canaries_among(1300, PrivacySettings(clip_quantile=quantile))
+    assert found == pytest.approx(canaries, abs=1) and found / (1300 + found) < 1 - quantile
+
+
+def test_an_initial_models_columns_are_matched_by_name(tmp_path, monkeypatch):
+    rows = np.c_[np.arange(200) % 50, np.random.default_rng(0).integers(0, 2, (200, 3))]
+    rows[:, 2] += 7
+    for name, order in [("first", [0, 1, 2, 3]), ("swapped", [0, 2, 1, 3])]:
+        header = ",".join(np.array(["client", "a", "b", "label"])[order])
+        np.savetxt(tmp_path / f"{name}.csv", rows[:, order], "%d", ",", header=header, comments="")
+    flags = {"model": linear, "rounds": 1, "noise_multiplier": 0, "verbose": False}
+    first = train(data=tmp_path / "first.csv", output_dir=tmp_path / "run", **flags).output_dir
+
+    def look(ready, *_):
+        raise InterruptedError(ready.population.train.x[:100])
+
+    monkeypatch.setattr("tff_adaptive.audit.run.observe", look)
+    with pytest.raises(InterruptedError) as stopped:
+        audit(data=tmp_path / "swapped.csv", initial_model=first, output_dir=tmp_path, **flags)
+    assert stopped.value.args[0].min(axis=0).tolist() == [0, 7]

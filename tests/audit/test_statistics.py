@@ -5,11 +5,15 @@ import numpy as np
 import pytest
 from scipy import optimize, stats
 
+from tff_adaptive.audit.statistics import cosines as cosines_module
+from tff_adaptive.audit.statistics.attack import attack
+from tff_adaptive.audit.statistics.bound import (
+    false_rate_bound,
+    flagging_probability,
+    refuted_epsilon,
+)
+from tff_adaptive.audit.statistics.cosines import View, direction
 from tff_adaptive.keys import derive_key
-from tff_adaptive.privacy import audit_cosines
-from tff_adaptive.privacy.audit import attack
-from tff_adaptive.privacy.audit_bound import false_rate_bound, flagging_probability, refuted_epsilon
-from tff_adaptive.privacy.audit_cosines import View, direction
 from tff_adaptive.privacy.plan import PrivacyPlan
 
 DELTA = 1e-5
@@ -89,7 +93,7 @@ def test_rounds_of_zero_are_no_evidence():
 
 
 def test_cosines_are_those_with_the_nearest_orthogonal_vectors(monkeypatch):
-    monkeypatch.setattr(audit_cosines, "_BLOCK", 64)
+    monkeypatch.setattr(cosines_module, "_BLOCK", 64)
     releases, keys = np.random.default_rng(7).standard_normal((4, 30)) + 1, keys_of(5)
     units = releases / np.linalg.norm(releases, axis=1, keepdims=True)
     left, _, right = np.linalg.svd(units, full_matrices=False)

@@ -30,6 +30,14 @@ def whole(small, tmp_path_factory):
     return train(**small | FULLEST, output_dir=tmp_path_factory.mktemp("whole"))
 
 
+def test_only_the_files_that_may_be_shared_are_open_to_other_users(whole):
+    modes = {path.name: path.stat().st_mode for path in whole.output_dir.iterdir()}
+    private = {name for name, mode in modes.items() if not mode & 0o077}
+    assert "participation.jsonl" in private
+    assert modes.keys() - private <= {"model.keras", "privacy.md", "flags.txt"}
+    assert whole.summary["safe_to_share"] is False  # It has a seed.
+
+
 def started(path):
     lines = read_log(path / "participation.jsonl")
     return [{*line["reported"], *line["late"], *line["failed"]} for line in lines]

@@ -63,6 +63,14 @@ def test_moved_data_keeps_its_trials_and_changed_data_does_not(sweep, pool, tmp_
     assert counts == [1, 1, 2]
 
 
+def test_an_edited_module_gets_new_trials(sweep, pool, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for source, trials in [("one = 1", 1), ("one = 1", 1), ("two = 2", 2)]:
+        (tmp_path / "own_network.py").write_text(source)
+        sweep("--model=own_network:build", "--algorithm=fedavg", "--seeds=1")
+        assert len(pool.started) == trials
+
+
 def test_a_failure_is_listed_never_chosen_and_tried_again_next_time(sweep, pool, table, out):
     pool.fails = lambda flags: (flags["client_learning_rate"], flags["seed"]) == (0.01, 0)
     flags = ("--client_learning_rate=0.01,0.1", "--search_seeds=0,9", "--seeds=1")

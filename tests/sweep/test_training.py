@@ -52,6 +52,7 @@ def test_one_process_outlives_a_failure_and_its_runs_repeat(
     again = train(**parse_flags([f"--flagfile={run}/flags.txt"]), seed=1, output_dir=tmp_path / "b")
     summary = json.loads((run / "summary.json").read_text())
     assert again.summary["weights_sha256"] == summary["weights_sha256"]
+    assert not summary["safe_to_share"] and "a sweep's trial" in (run / "privacy.md").read_text()
 
 
 def test_two_processes_share_features_and_train_as_one_run_does(

@@ -48,7 +48,7 @@ def audit(
     with contextlib.ExitStack() as stack:
         path = _claimed_folder(config.run.output_dir, stack)
         config, population = resolve(given, loader(population_of, population))
-        canaries = settings.canaries_among(len(population.train))
+        canaries = settings.canaries_among(len(population.train), config.privacy)
 
         # TensorFlow takes seconds to load, so every mistake that can be is caught above.
         from tff_adaptive.audit import plot, report

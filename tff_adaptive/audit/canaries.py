@@ -9,11 +9,11 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_adaptive.audit.statistics.cosines import direction
 from tff_adaptive.config.config import Config
 from tff_adaptive.data.population import Population
 from tff_adaptive.learning.algorithm import Algorithm
 from tff_adaptive.learning.feeds import ArrayFeed
-from tff_adaptive.privacy.audit_cosines import direction
 from tff_adaptive.runs.trainer import ClientInputs, ClientKeys
 
 OrderedDict = collections.OrderedDict

@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from tff_adaptive.audit.report import ADVERSARIES
+from tff_adaptive.audit.statistics.attack import Finding
 from tff_adaptive.files import replacing
-from tff_adaptive.privacy.audit import Finding
 from tff_adaptive.privacy.report import format_epsilon
 
 _BINS = 45

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import stats
 
 from tff_adaptive.audit.run import Observations
-from tff_adaptive.privacy.audit import CONFIDENCE, Finding, attack
+from tff_adaptive.audit.statistics.attack import CONFIDENCE, Finding, attack
 from tff_adaptive.privacy.plan import PrivacyPlan
 from tff_adaptive.store import layout
 

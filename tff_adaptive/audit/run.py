@@ -8,9 +8,9 @@ import numpy as np
 
 from tff_adaptive.audit.canaries import CanaryInputs, flat, release_in
 from tff_adaptive.audit.schedule import CanarySchedule
+from tff_adaptive.audit.statistics.turns import strategy_matrix
 from tff_adaptive.console import Console
 from tff_adaptive.keys import derive_key
-from tff_adaptive.privacy.audit_turns import strategy_matrix
 from tff_adaptive.privacy.plan import PrivacyPlan
 from tff_adaptive.runs.round_metrics import RoundMetrics
 from tff_adaptive.runs.setup import Setup

@@ -5,9 +5,9 @@ import math
 
 import numpy as np
 
+from tff_adaptive.audit.statistics.turns import Turns
 from tff_adaptive.keys import derive_key, generator
 from tff_adaptive.participation.fleet import Outcome
-from tff_adaptive.privacy.audit_turns import Turns
 from tff_adaptive.runs.setup import Setup
 from tff_adaptive.runs.trainer import selection_of
 

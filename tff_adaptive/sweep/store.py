@@ -19,6 +19,7 @@ from tff_adaptive.errors import UserError
 from tff_adaptive.settings import Role
 from tff_adaptive.store import layout, migrations
 from tff_adaptive.sweep.grid import Arm, Configuration, Sweep
+from tff_adaptive.user_code import names_a_function, source_of
 
 RECORD, TRIALS = layout.SWEEP_RECORD, layout.TRIALS
 FAILURE, LOG = "failure.txt", "log.txt"
@@ -71,6 +72,7 @@ def with_names(sweep: Sweep, facts: Callable[[DataSettings], DataFacts]) -> Swee
         contents = {name: _content(name, flags[name]) for name in _files_in(flags) - {"data"}}
         contents["data"] = data.sha256
         stated = {name: value for name, value in flags.items() if value not in (None, ())}
+        stated["code"] = _other_code(flags)
         digest = hashlib.sha256(json.dumps(stated | contents, sort_keys=True).encode()).hexdigest()
         name = f"{config.client.algorithm.rpartition(':')[2]}-{digest[:12]}"
         for trial in begun.get(_apart_from_files(Config.from_flags(given)), ()):
@@ -93,6 +95,14 @@ def _files_in(flags: Mapping[str, Any]) -> set[str]:
 def _apart_from_files(config: Config) -> str:
     flags = without(config.flags(), Role.INCIDENTAL)
     return repr(flags | dict.fromkeys(_files_in(flags)))
+
+
+def _other_code(flags: Mapping[str, Any]) -> list[Any]:
+    """Hashes the source of each metric, and of each function that is named by its module."""
+    specs = [(name, flags[name]) for name in NAMING_FUNCTIONS if name not in _files_in(flags)]
+    specs += [("metrics", spec) for spec in flags["metrics"]]
+    files = [(n, source_of(n, s)) for n, s in specs if isinstance(s, str) and names_a_function(s)]
+    return [_content(name, f"{file}:") for name, file in files if file]
 
 
 def _content(name: str, value: str) -> Any:

@@ -12,10 +12,10 @@ import dp_accounting
 import numpy as np
 from scipy import optimize
 
+from tff_adaptive.audit.statistics.bound import false_rate_bound, refuted_epsilon
+from tff_adaptive.audit.statistics.cosines import View
+from tff_adaptive.audit.statistics.turns import Turns
 from tff_adaptive.privacy.accounting import Accountant, Charge
-from tff_adaptive.privacy.audit_bound import false_rate_bound, refuted_epsilon
-from tff_adaptive.privacy.audit_cosines import View
-from tff_adaptive.privacy.audit_turns import Turns
 
 CONFIDENCE = 0.95
 ABSENT_CANARIES = 200_000

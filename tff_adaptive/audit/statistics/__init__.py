@@ -1,0 +1,1 @@
+"""The statistics of the audit, which know nothing of a run."""
