@@ -104,7 +104,7 @@ def test_a_simulated_deployment_reports_both_epsilons(small, tmp_path):
     larger = {"deployment_population": 60_000, "deployment_cohort": 2000, "deployment_epsilon": 1.0}
     flags = small | larger | {"epsilon": None, "rounds": 2, "clipping": "fixed"}
     summary = train(**flags, output_dir=tmp_path, verbose=False).summary
-    real = PrivacyPlan(population=60_000, clients_per_round=2000, rounds=2, epsilon=1.0)
+    real = PrivacyPlan(delta=1e-5, population=60_000, clients_per_round=2000, rounds=2, epsilon=1.0)
     assert summary["noise_multiplier"] / 20 == pytest.approx(real.noise_multiplier / 2000)
     assert summary["projected_epsilon"] == real.epsilon_after(2) and summary["epsilon"] > 1000
     again = Config.from_flags(parse_flags([f"--flagfile={tmp_path / 'flags.txt'}"]))
