@@ -80,3 +80,11 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def is_among(file: Path, source: Path) -> bool:
+    """Whether an existing file is `source` or lies in that folder, by any path or link."""
+    if not (file.exists() and source.exists()):
+        return False
+    others = source.rglob("*") if source.is_dir() else [source]
+    return any(other.exists() and other.samefile(file) for other in others)

@@ -1,5 +1,6 @@
 """`bin/dataset.py`."""
 
+import json
 import os
 import subprocess
 import sys
@@ -10,8 +11,7 @@ import pytest
 from PIL import Image
 
 from tff_adaptive.cli import dataset
-from tff_adaptive.data.load import load_population
-from tff_adaptive.data.settings import DataSettings
+from tff_adaptive.errors import UserError
 
 SCRIPT = Path(__file__).resolve().parents[2] / "bin" / "dataset.py"
 
@@ -77,8 +77,40 @@ def test_a_converted_table_keeps_its_column_names(run, load, tmp_path):
     assert run("convert", "in.csv", "out.npz")[0] == 0
     scaled = load(tmp_path / "out.npz", feature_scale=("a=4",))
     assert (scaled.feature_names, scaled.train.x.tolist()) == (("b", "a"), [[10, 5]])
-    for_a_model = load_population(DataSettings(data="out.npz"), feature_names=("a", "b"))
-    assert for_a_model.train.x.tolist() == [[20, 10]]
+
+
+def test_a_converted_file_keeps_dates_and_keeps_keys_private(run, load, tmp_path):
+    records = [dict(user="u", day=f"2020-01-0{i}", dose=i, label=0) for i in (1, 2)]
+    (tmp_path / "in.json").write_text(json.dumps(records))
+    assert run("convert", "in.json", "out.npz")[0] == 0
+    again = load("out.npz")
+    assert [column.kind for column in again.schema.columns] == ["date", "number"]
+    assert again.sha256 == load("in.json").sha256 and again.origin[1].rows.is_open
+
+
+def test_a_schema_is_written_to_be_edited_and_declared(run, load, tmp_path):
+    rows = ["u;1,5;oak;cold", "u;2;elm;flu", "v;3;oak;flu", "v;4;yew;kuru"]
+    (tmp_path / "in.csv").write_text("\n".join(["user;size;wood;state", *rows]))
+    assert run("schema", "in.csv", "s.json", "--label_column=state")[0] == 0
+    stored = json.loads((tmp_path / "s.json").read_text())
+    assert stored["columns"] == [
+        {"name": "size", "kind": "number"},
+        {"name": "wood", "kind": "category", "categories": ["elm", "oak", "yew"]},
+    ]
+    assert (stored["classes"], stored["decimal_mark"]) == (["cold", "flu", "kuru"], "comma")
+    (tmp_path / "s.json").write_text(json.dumps(stored | {"classes": ["flu", "cold"]}))
+    declared = load("in.csv", schema="s.json")
+    assert (declared.schema.basis, declared.class_names) == ("declared", ("flu", "cold"))
+    assert sorted([*declared.train.y, *declared.test.y]) == [0, 0, 1]
+    for change, message in [
+        ({"clases": []}, "Did you mean classes"),
+        ({"columns": [{"name": "size", "kind": "real"}]}, r"columns\[0\].kind is 'real'"),
+        ({"columns": [{"name": "size", "spread": 0}]}, "must be above 0"),
+        ({"columns": [{"name": "mass"}]}, "lacks the model's columns 'mass'"),
+    ]:
+        (tmp_path / "s.json").write_text(json.dumps(stored | change))
+        with pytest.raises(UserError, match=message):
+            load("in.csv", schema="s.json")
 
 
 @pytest.mark.parametrize(

@@ -156,7 +156,7 @@ def test_truncated_caches_are_mended(server, load, wanted, tmp_path):
 def test_a_bad_flag_is_not_blamed_on_the_cache(server, load, tmp_path):
     load("emnist")
     made = (tmp_path / "cache" / "emnist_all.v1.npz").stat().st_ino
-    with pytest.raises(UserError, match="does not fit --image_shape=5,5"):
+    with pytest.raises(UserError, match="does not fit the images' shape, 5,5"):
         load("emnist", image_shape=("5", "5"))
     assert (tmp_path / "cache" / "emnist_all.v1.npz").stat().st_ino == made
 

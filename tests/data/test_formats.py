@@ -261,18 +261,37 @@ def test_kaggles_letters_are_those_of_the_idx_files(writers, load, idx_bytes, tm
     np.savetxt(tmp_path / "emnist-letters-train.csv", np.c_[y, x.reshape(24, -1)], "%d", ",")
     population = load(tmp_path / "emnist-letters-train.csv")
     assert (population.sha256, population.class_names) == (load(idx).sha256, load(idx).class_names)
-    with pytest.raises(UserError, match="--classes=digits leaves nothing"):
+    with pytest.raises(UserError, match="not one of the classes '0', '1'"):
         load(tmp_path / "emnist-letters-train.csv", classes="digits")
 
 
-def test_a_column_that_names_each_row_is_named_with_advice_that_works(load, tmp_path):
-    for ward in range(2):
-        rows = "".join(f"{70 + 4 * ward + i},{i},{i % 2}\n" for i in range(4))
-        put(tmp_path / f"ward_{ward}.csv", "PatientID,score,label\n" + rows)
-    with pytest.raises(UserError, match="--client_column=filename --ignore_columns=PatientID"):
-        load(tmp_path)
-    population = load(tmp_path, client_column="filename", ignore_columns=("PatientID",))
-    assert population.train.ids.tolist() == ["ward_0", "ward_1"]
+def test_folders_named_as_columns_are_columns(load, tmp_path):
+    x, y = np.arange(24) / 24, np.arange(24) // 4 % 2
+    users, splits = [f"u {i % 4}" for i in range(24)], ["train"] * 16 + ["test"] * 8
+    table = pyarrow.table(dict(user_id=users, split=splits, a=x, label=y))
+    for part in range(3):
+        name = f"day{part}-{{i}}.parquet"
+        some = table.slice(8 * part, 8)
+        parquet.write_to_dataset(some, tmp_path, ["split", "user_id"], basename_template=name)
+    assert load(tmp_path).sha256 == Population.from_arrays(x, y, users, is_test=x > 0.65).sha256
+
+
+def test_parquets_times_are_dates_and_an_ignored_column_is_never_converted(load, tmp_path):
+    when = pyarrow.array(86400 * 10**9 * np.arange(8) + 1, pyarrow.timestamp("ns"))
+    tags = pyarrow.array([[("k", 1)]] * 8, pyarrow.map_(pyarrow.string(), pyarrow.int8()))
+    table = pyarrow.table(dict(user=["u"] * 8, when=when, tags=tags, label=[0, 1] * 4))
+    parquet.write_table(table, tmp_path / "t.parquet")
+    wanted = Population.from_arrays(np.arange(8), [0, 1] * 4, ["u"] * 8).sha256
+    assert load(tmp_path / "t.parquet", ignore_columns=("tags",)).sha256 == wanted
+    assert len(load(tmp_path / "t.parquet", ignore_columns=("when",)).categories[0]) == 1
+
+
+def test_the_full_stops_of_a_test_file_make_no_classes(load, tmp_path):
+    for name, dot in (("a.data", ""), ("a.test", ".")):
+        put(tmp_path / name, "".join(f"{i},red,{'lh'[i % 2] * 3}{dot}\n" for i in range(8)))
+    population = load(tmp_path, label_column="3")
+    assert population.class_names == ("hhh", "lll")
+    assert (len(population.train.y), len(population.test.y)) == (8, 8)
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -293,9 +312,9 @@ def test_idx_is_upright_on_white(name, given, writers, load, idx_bytes, tmp_path
         put(tmp_path / f"{stem}-images-idx3-ubyte.gz", gzip.compress(idx_bytes(stored[mask])))
         put(tmp_path / f"{stem}-labels-idx1-ubyte", idx_bytes(w.labels[mask]))
         put(tmp_path / f"{stem}-labels-idx1-ubyte.gz", gzip.compress(idx_bytes(w.labels[mask])))
-    population = load(tmp_path / (given and f"{name.format('train')}-{given}"))
-    assert population.sha256 == Population.from_arrays(w.images, w.labels, is_test=w.is_test).sha256
-    assert population.simulated_clients
+    population = load(tmp_path / (given and f"{name.format('train')}-{given}"), num_clients=4)
+    wanted = Population.from_arrays(w.images, w.labels, is_test=w.is_test, num_clients=4)
+    assert population.sha256 == wanted.sha256
     assert ("transposed" in " ".join(population.notes)) == ("emnist" in name)
 
 

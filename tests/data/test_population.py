@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tff_adaptive.data.load import load_population
+from tff_adaptive.data.load import load_source
 from tff_adaptive.data.population import Population, model_input
+from tff_adaptive.data.schema import Column, Schema
 from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
 
@@ -202,19 +203,16 @@ def test_the_hash_sees_every_difference():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (dict(y=[0, 0.5]), r"y\[1\]: the label is 0.5"),
+        (dict(y=[0, 0.5]), r"\[1\], column 'y': the label is 0.5"),
         (dict(y=[np.nan, np.nan]), "No example of from_arrays has a label"),
-        (dict(y=[0, np.inf]), r"y\[1\]: the label is .*inf"),
+        (dict(y=["a", "b"], class_names=["c"]), "'a', and not one of the classes 'c'"),
         (dict(y=[0]), "2 rows of 'x' but 1 of 'y'"),
-        (dict(y=[[1, 1], [0, 1]]), "one number or name"),
-        (dict(class_names=["only"]), "the label 1 but 1 class names"),
-        (dict(x=[[0], [np.inf]]), r"x\[1\], column '1'"),
+        (dict(y=[[1, 1], [0, 0]]), "one number or name"),
         (dict(x=[[0], [1, 2]]), "differ in length"),
         (dict(x=-np.ones((2, 28, 28))), "--pixel_range=-1,1"),
         (dict(x=[], y=[]), "no examples"),
         (dict(client_ids=["a", None]), r"client_ids\[1\]: the client id is missing"),
-        (dict(client_ids=["a", "b"]), "--test_by=client"),
-        (dict(is_test=[0, 2]), "true or false"),
+        (dict(is_test=[3, 2]), "true or false"),
         (dict(num_clients=3), "--num_clients=3 needs 3"),
         (dict(partiton="iid"), "Did you mean partition"),
         (dict(feature_scale=0), "other than 0"),
@@ -228,26 +226,50 @@ def test_refusals(arguments, message):
         from_arrays(**{"x": [[0], [1]], "y": [0, 1], **arguments})
 
 
-def test_other_data_is_read_whole_and_lined_up_by_column_name(load, tmp_path):
-    (tmp_path / "own.csv").write_text("b,a,label,split\n1,2,0,train\n1,2,0,test\n")
-    (tmp_path / "other.csv").write_text("a,b,label\n20,10,0\n")
-    own, settings = load(tmp_path / "own.csv"), DataSettings(data=tmp_path / "other.csv")
-    other = load_population(settings, hold_out=False, feature_names=own.feature_names)
-    assert other.train.x.tolist() == [[10, 20]]
-    assert own.has_own_test_split and not other.has_own_test_split
-
-
-def test_a_model_gets_its_columns_by_name_or_a_refusal(tmp_path, caplog):
+def test_other_data_is_read_whole_and_lined_up_by_column_name(tmp_path, caplog):
     (tmp_path / "t.csv").write_text("B,town,a,label\n1,Rome,2,0\n")
 
     def read(*names, **flags):
-        settings = DataSettings(data=tmp_path / "t.csv", **flags)
-        return load_population(settings, hold_out=False, feature_names=names).train.x.tolist()
+        schema = Schema(shape=(len(names),), classes=("0",), columns=tuple(map(Column, names)))
+        source = load_source(DataSettings(data=tmp_path / "t.csv", **flags), schema)
+        return Population.of(source, schema, hold_out=False).train.x.tolist()
 
     assert read("a", "b") == [[2, 1]] and "does not take the columns 'town'" in caplog.text
     with pytest.raises(UserError, match="lacks the model's columns 'c', 'd'"):
         read("a", "c", "d")
     assert read("p", "q", ignore_columns=("town",)) == [[1, 2]] and "their order" in caplog.text
+
+
+def test_without_clients_each_row_is_one():
+    population = from_arrays(ROWS, TEN)
+    assert (len(population.train), len(population.test)) == (2700, 300)
+    assert set(population.train.sizes) == {1} and not population.simulated_clients
+    changed = from_arrays(np.r_[[[-5.0]], ROWS[1:]], TEN)
+    assert changed.train.ids.tolist() == population.train.ids.tolist()
+
+
+def test_clients_of_one_row_are_held_out_whole():
+    population = from_arrays(ROWS, TEN, [f"p{i}" for i in range(3000)])
+    assert 250 < len(population.test) < 350 and len(population.train) + len(population.test) == 3000
+
+
+@pytest.mark.parametrize("unit", ["example", "person"])
+def test_the_units_of_silos_stay_whole_and_are_counted_before_rows_are_dropped(
+    load, tmp_path, unit
+):
+    def read(unlabelled):
+        rows = (f"s{i % 3},p{i // 6},{i},{'' if i in unlabelled else i % 2}" for i in range(900))
+        (tmp_path / "t.csv").write_text("\n".join(["site,person,a,label", *rows]))
+        flags = dict(client_column="site", ignore_columns=("person",) * (unit == "example"))
+        return load(tmp_path / "t.csv", privacy_unit=unit, **flags)
+
+    population, size = read(()), 1 + (unit == "person")
+    assert population.feature_names == ("a",)
+    assert (population.num_units * size == population.train.sizes).all()
+    assert population.train.units.tolist() == [
+        number for count in population.num_units for number in range(count) for _ in range(size)
+    ]
+    assert read(range(300)).num_units.tolist() == population.num_units.tolist()
 
 
 def test_testing_by_client_gives_unseen_clients_even_with_a_given_split():
@@ -281,6 +303,7 @@ def test_flags_that_had_no_effect(load, tmp_path):
         "categorical_columns",
         "sheet",
         "decimal_mark",
+        "date_order",
         "test_fraction",
         "test_by",
         "split_seed",

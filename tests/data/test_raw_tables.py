@@ -66,7 +66,7 @@ def test_words_gaps_and_unlabelled_rows(load, tmp_path, caplog):
 def test_every_format_gives_the_same_population(load, tmp_path):
     first = load(write(tmp_path / "t.csv", COLUMNS), **FLAGS)
     backwards = {name: cells[::-1] for name, cells in COLUMNS.items()}
-    floats = COLUMNS | {"zone": ["7.0", "012", " 7", None, "12", "3"]}
+    floats = COLUMNS | {"zone": ["7.0", "12.0", " 7", None, "12", "3"]}
     for name, columns, gap in [
         ("r.csv", backwards, "NA"),
         ("f.csv", floats, "?"),
@@ -143,7 +143,7 @@ def test_continuous_labels_name_the_flag(caplog):
     ("flags", "message"),
     [
         (dict(task="regression", label_column="wood"), "line 2, column 'wood'.*'oak'.*number"),
-        (dict(task="multilabel", label_column="zone,width"), "(?s)'zone'.*0 or 1.*'width'"),
+        (dict(task="multilabel", label_column="zone,width"), "'7', '1.5', and not 0 or 1"),
         (dict(label_column="zone,width"), "--task=multilabel"),
         (FLAGS | dict(categorical_columns=("zome",)), "Did you mean 'zone'"),
     ],

@@ -53,6 +53,9 @@ SAME = {
     "negatives in brackets": CLEAN.replace("-3", "(3.00)"),
     "trailing minus": GERMAN.replace("-3", "3,00-"),
     "full-width digits": CLEAN.replace("0.25", "\uff10\uff0e\uff12\uff15"),
+    "a point among commas": GERMAN.replace("4,75", "4.75"),
+    "money": CLEAN.replace("1250.5", '"$1,250.50"').replace("-3", "-$3"),
+    "percentages": CLEAN.replace("0.25", "25%").replace(",8,", ",800 %,"),
     "sep line": "sep=;\n" + GERMAN,
     "title": "Survey of 2024, second wave\n\n" + CLEAN,
     "padded title": "Survey;;;\nExported;2024;;\n;;;\n" + GERMAN,
@@ -117,16 +120,11 @@ def test_batches_of_any_size_agree(read, monkeypatch):
     remarks = each_line(lambda i, line: line + (',"two\nlines"' if i == 2 else ",note"))
     wanted = Population.from_arrays(X, Y, IDS).sha256
     assert read(remarks, ignore_columns=("note",)).sha256 == read(GERMAN).sha256 == wanted
-    with pytest.raises(UserError, match="line 7, column 'age'"):
-        read(remarks.replace("60", "sixty"), ignore_columns=("note",))
 
 
 BROKEN = [
-    (CLEAN.replace("52", "fifty"), "table, line 4, column 'age': 'fifty' is not a number"),
-    (CLEAN.replace("52", "1e39"), "line 4, column 'age'.*finite"),
     ("\n\n" + CLEAN.replace("-3,2", "-3,2.5"), "line 6, column 'label': the label is 2.5"),
     (GERMAN.replace("-3;2", "-3;2,5"), "line 4, column 'label': the label is 2.5"),
-    (CLEAN.replace("-3,2", "-3,inf"), "line 4, column 'label'.*'inf'"),
     (CLEAN.replace("7,52", ",52"), "line 4, column 'client': the client id is missing"),
     (CLEAN.replace("-3,2", "-3,2,9"), "line 4 has 5 cells"),
     (CLEAN.replace("7,52", '"7,52'), "line 4: a quotation mark is never closed"),
@@ -138,16 +136,15 @@ BROKEN = [
         each_line(lambda i, line: line + [",notes", ",ok", ',"5 inch'][i and 1 + (i in (2, 4))]),
         "line 3: a quotation mark is never",
     ),
-    (GERMAN.replace("4,75", "4.75"), "line 5, column 'income'.*decimal comma"),
-    ("user;a;y\nu;1.234;0\nu;5;1", "line 2, column 'a': '1.234' could be 1.234 or 1234"),
-    ('user,a,y\nu,"1,234",0\nu,5,1', "could be 1234 or 1.234. Give --decimal_mark"),
+    ("user;a;y\nu;1.234;0\nu;5;1", "line 2, column 'a': '1.234' can be read in two ways"),
+    ('user,a,y\nu,"1,234",0\nu,5,1', "two ways. Give --decimal_mark"),
     (CLEAN.replace("label", "result"), "--label_column"),
     (CLEAN.replace("age", "target"), "'target', 'label'. Choose one with --label_column"),
     (CLEAN.replace("age", "client_id"), "Choose one with --client_column"),
-    (CLEAN.replace("client", "id"), "--client_column=id"),
-    (CLEAN.replace("age", "split"), "line .*must be train, test or validation"),
+    (CLEAN.replace("age", "split"), "is not train, test or validation.*line 2"),
     (CLEAN + "Total,235,3260.5,6", "line 8 is a row of totals"),
     ("// exported\n" + json.dumps(RECORDS), "line 1, column 1 is not valid JSON"),
+    ("user,day,y\nu,01/02/2020,0\nu,01/03/2020,1", "--date_order=day"),
     (HEADER, "a header but no examples"),
     (BODY, "no header.*--label_column=4"),
     ("just some words", "no examples|not a table"),
@@ -216,15 +213,55 @@ def test_public_scaling_constants(read):
         read(CLEAN, feature_scale=("1", "2", "3"))
 
 
-@pytest.mark.parametrize("as_json", [False, True])
-def test_every_bad_column_is_named_at_once(as_json, read):
-    cells = [("u", 1, 2), ("", "oak", 3), ("u", 2, "wide")]
-    rows = [dict(user=user, wood=wood, width=w, depth=1, label=1) for user, wood, w in cells]
-    lines = [",".join(rows[0]), *(",".join(map(str, row.values())) for row in rows)]
-    with pytest.raises(UserError) as error:
-        read(json.dumps(rows) if as_json else "\n".join(lines))
-    assert re.findall(r"column '(\w+)'", str(error.value)) == ["user", "wood", "width"]
-    assert str(error.value).endswith("--categorical_columns=wood,width")
+MANY = "user,a,label\n" + "".join(f"u{i % 10},{i + 0.5},{i % 2}\n" for i in range(100))
+
+
+@pytest.mark.parametrize("cell", ["fifty", "1e39", "inf"])
+def test_a_stray_cell_becomes_a_gap_and_is_named(read, caplog, cell):
+    assert (
+        read(MANY.replace(",7.5,", f",{cell},")).sha256 == read(MANY.replace(",7.5,", ",,")).sha256
+    )
+    assert f"line 9, column 'a': '{cell}' is not a finite number. The column has 1" in caplog.text
+
+
+def test_a_stray_label_leaves_its_row_out_and_is_named(read, caplog):
+    assert (
+        read(MANY.replace("7.5,1", "7.5,inf", 1)).sha256
+        == read(MANY.replace("u7,7.5,1\n", "")).sha256
+    )
+    assert "line 9, column 'label': the label is 'inf'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("cells", "kind", "values"),
+    [
+        (["0", "1", "2", "1", "0", "0", "1", "0", "0", "3+"], "category", ("0", "1", "2", "3+")),
+        (
+            ["1234", "5678", "91011", "A/5 21171"],
+            "category",
+            ("1234", "5678", "91011", "A/5 21171"),
+        ),
+        (["None", "Mild", ""], "category", ("Mild", "None")),
+        (["", "3", "None"], "number", [3]),
+        (["1970-01-03", "4 Jan 1970", "13/01/1970", "02/01/1970"], "date", [1, 2, 3, 12]),
+    ],
+)
+@pytest.mark.parametrize("name", ["a", "Note"])
+def test_what_a_column_holds(read, name, cells, kind, values):
+    rows = "".join(f"u{i % 7},{cell},{i},{i % 2}\n" for i, cell in enumerate(cells * 7))
+    population = read(f"user,{name},b,label\n{rows}")
+    if (name, kind) == ("Note", "category"):
+        assert population.feature_names == ("b",) and "'Note'" in " ".join(population.notes)
+        return
+    column = population.train.x[:, 0]
+    assert population.schema.columns[0].kind == kind
+    assert population.categories.get(0, np.unique(column[column == column]).tolist()) == values
+
+
+def test_categories_are_kept_as_they_are_written(read):
+    rows = "".join(f"u,{code},0\n" for code in ("1.1", "1.10", "1E2", "100", "100.0", "007", "7"))
+    found = read("user,version,y\n" + rows, categorical_columns=("version",)).categories[0]
+    assert found == ("007", "1.1", "1.10", "100", "1E2", "7")
 
 
 def test_text_that_is_not_latin_keeps_its_letters(read):
@@ -266,8 +303,7 @@ def test_a_workbook_with_several_tables(load, tmp_path):
 
 def test_a_typed_number_is_never_read_as_thousands(load, tmp_path):
     path = workbook(tmp_path / "t.xlsx", s=[["user", "a", "y"], ["u", "2,5", 0], ["u", 1.234, 1]])
-    with pytest.raises(UserError, match=r"row 3, column 'a'.*Write all numbers alike"):
-        load(path)
+    assert load(path).sha256 == Population.from_arrays([2.5, 1.234], [0, 1], ["u", "u"]).sha256
 
 
 def test_dates_written_as_numbers_get_a_warning(read, caplog):

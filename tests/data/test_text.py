@@ -13,10 +13,10 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 
-from tff_adaptive.data import describe, export, unlabelled
-from tff_adaptive.data.inputs import Inputs
-from tff_adaptive.data.load import load_population
+from tff_adaptive.data import describe, export
+from tff_adaptive.data.load import load_inputs, load_population
 from tff_adaptive.data.population import Population
+from tff_adaptive.data.schema import Schema
 from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.data.text import read_vocabulary
 from tff_adaptive.errors import UserError
@@ -190,10 +190,25 @@ def test_texts_to_predict_for_keep_their_rows(tmp_path, task, wanted):
     given = ["So, so", "", "a\nb"]
     write_csv(tmp_path / "b.csv", [("u", text, "x") for text in given], ("user", "said", "note"))
     for data in (*tmp_path.glob("*.csv"), given, {"n": [1, 2, 3], "text": given}):
-        settings = DataSettings(task=task, sequence_length=4, text_column="said", label_column="y")
-        inputs = Inputs(settings, vocabulary=CHARACTERS.tokens, labelled=False)
-        x = unlabelled.read(data, inputs).x
+        schema = Schema(task, "text", (4,), text_column="said", vocabulary=CHARACTERS.tokens)
+        x = load_inputs(data, DataSettings(task=task), schema).x
         assert list(map(CHARACTERS.decode, x)) == [wanted, "", "a\nb"], data
+
+
+def test_each_line_of_a_text_file_is_predicted_for_whole(tmp_path):
+    lines = ["Awful; text; never again", "", "#fail, it broke"]
+    (tmp_path / "a.txt").write_text("\n".join([*lines, ""]))
+    schema = Schema(form="text", shape=(30,), vocabulary=CHARACTERS.tokens)
+    x = load_inputs(tmp_path / "a.txt", DataSettings(), schema).x
+    assert list(map(CHARACTERS.decode, x)) == lines
+
+
+def test_a_column_called_text_is_the_text_and_a_file_may_lack_a_header(load, tmp_path):
+    rows = [(["bad", "good"][i % 2], f"shop{i % 2}", f"it was {'so ' * i}") for i in range(9)]
+    named = load(write_csv(tmp_path / "a.csv", rows, ("label", "shop", "text")))
+    bare = write_csv(tmp_path / "b.csv", rows[1:], rows[0])
+    assert named.sha256 == load(bare, label_column="1", text_column="3").sha256
+    assert named.vocabulary and len(named.train) + len(named.test) == 9
 
 
 def test_word_lists_as_people_save_them(tmp_path):
@@ -216,9 +231,12 @@ def test_word_lists_as_people_save_them(tmp_path):
     [
         (NAMES, {}, "Add --task=next_token"),
         (NAMES, {"text_column": "txt", **NEXT}, "Did you mean 'text'"),
-        (NAMES, {"text_column": "text", "task": "regression"}, "not for --task=regression"),
+        (
+            ("user", "y", "text"),
+            {"text_column": "text", "task": "regression"},
+            "not for --task=regression",
+        ),
         (NAMES, {"vocabulary": "nowhere.txt", **NEXT}, "nowhere.txt cannot be read"),
-        (("role", "split", "text"), NEXT, "'role', and one may name clients"),
         (("client", "first", "second"), NEXT, "with --text_column"),
     ],
 )

@@ -60,11 +60,9 @@ def test_a_workbook(tmp_path):
     assert (devices.upload_mbps.tolist(), devices.peak_hour.tolist()) == ([1.234, 5], [22.5, 3])
 
 
-def test_numbers_are_read_as_in_data_files(read, tmp_path):
+def test_numbers_are_read_as_in_data_files(read):
     devices = read("id;availability;examples_per_second\n007;0,9;4.500\né;0,6;6\n")
     assert devices.examples_per_second.tolist() == [4500, 6]
-    settings = ParticipationSettings(devices=tmp_path / "devices.csv")
-    assert build_devices(settings, IDS, reading_version=1).examples_per_second.tolist() == [4.5, 6]
 
 
 def test_every_mistake_is_named_at_once(read):

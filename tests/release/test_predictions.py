@@ -35,7 +35,9 @@ def test_images_in_each_form(stored):
     np.save("dark.npy", 255 - images[..., 0])
     np.savez("rows.npz", pixels=images.reshape(3, -1) / 255)
     np.savetxt("rows.csv", images.reshape(3, -1), "%d", ",")
-    for data in ("dark.npy", "rows.npz", "rows.csv", images, "scans/0.png", "scans"):
+    dark = tff_adaptive.predict("default_model", "dark.npy", polarity="invert")
+    assert dark["probability_7"] == pytest.approx(wanted, abs=1e-5)
+    for data in ("rows.npz", "rows.csv", images, "scans/0.png", "scans"):
         found = tff_adaptive.predict("default_model", data)
         count = 1 if data is not images and data.endswith("png") else 3
         assert found["probability_7"] == pytest.approx(wanted[:count], abs=1e-5)

@@ -14,7 +14,8 @@ from tff_adaptive import Algorithm, train
 from tff_adaptive.audit.api import audit
 from tff_adaptive.config.resolve import resolve
 from tff_adaptive.runs import setup
-from tff_adaptive.runs.api import population_of, without_objects
+from tff_adaptive.data.load import load_source
+from tff_adaptive.runs.api import without_objects
 from tff_adaptive.runs.trainer import Trainer
 
 BLUR = Path(__file__).parents[2] / "examples/algorithms/blur_lus.py"
@@ -120,7 +121,7 @@ def test_train_and_a_loop_over_the_public_process_give_the_same_weights(quick, t
 
     # The run's cohorts and keys, as its trainer would hand them to the round.
     given, _, _ = without_objects(flags | {"model": linear, "algorithm": algorithm})
-    (config, population), calls = resolve(given, lambda config: population_of(config.data)), []
+    (config, population), calls = resolve(given, lambda config: load_source(config.data)), []
     ready = setup.set_up(config, population, setup.Code(linear, algorithm), None)
     trainer = Trainer(ready)
 

@@ -12,8 +12,8 @@ import tensorflow as tf
 import tff_adaptive
 from tff_adaptive.cli.evaluate import _evaluate
 from tff_adaptive.cli.predict import _predict
+from tff_adaptive.data.release import Release
 from tff_adaptive.errors import UserError
-from tff_adaptive.preprocessing.release import Release
 from tff_adaptive.store.record import read_record
 
 QUICK = dict(rounds=12, clients_per_round=40, eval_every=0, seed=3, verbose=False)

@@ -37,7 +37,7 @@ SOMETIMES_IDLE = """
 # These take effect in every run that accepts them.
 NEVER_IDLE = """
     preset output_dir resume seed rounds megabytes clients_per_round eval_every checkpoint_seconds
-    data task classes partition num_clients validation_fraction reading_version model
+    data task classes partition num_clients validation_fraction schema class_names privacy_unit model
     initial_model loss metrics algorithm client_epochs batch_size max_client_examples
     client_learning_rate client_weighting server_optimizer server_learning_rate server_momentum
     server_schedule weight_averaging download_bits epsilon noise_multiplier clipping sampling

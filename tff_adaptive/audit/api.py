@@ -12,10 +12,11 @@ from tff_adaptive.config.config import Config
 from tff_adaptive.config.flag_files import write_flags
 from tff_adaptive.config.resolve import resolve
 from tff_adaptive.console import Console
+from tff_adaptive.data.load import load_source
 from tff_adaptive.errors import UserError
 from tff_adaptive.files import write_text
 from tff_adaptive.keys import derive_key, generator
-from tff_adaptive.runs.api import loader, population_of, without_objects
+from tff_adaptive.runs.api import loader, with_flags_of, without_objects
 from tff_adaptive.store import folder, layout
 
 RESULTS, WORDS, PLOT = "audit.json", "audit.md", "audit.png"
@@ -39,7 +40,7 @@ def audit(
     `flags` are those of `train`. `typed` are those to warn about if they have no effect.
     """
     settings = AuditSettings(canaries)
-    given, population, objects = without_objects(flags)
+    given, data, objects = without_objects(flags)
     if given.get("resume"):
         raise UserError("An audit cannot be resumed. Leave out --resume.")
     config = Config.from_flags(given)
@@ -47,8 +48,8 @@ def audit(
     console = Console(verbose)
     with contextlib.ExitStack() as stack:
         path = _claimed_folder(config.run.output_dir, stack)
-        config, population = resolve(given, loader(population_of, population))
-        canaries = settings.canaries_among(len(population.train), config.privacy)
+        config, source = resolve(with_flags_of(data, given), loader(load_source, data))
+        canaries = settings.canaries_among(source.outline.clients, config.privacy)
 
         # TensorFlow takes seconds to load, so every mistake that can be is caught above.
         from tff_adaptive.audit import plot, report
@@ -59,8 +60,12 @@ def audit(
         from tff_adaptive.runtime.process import configure_tensorflow
 
         configure_tensorflow()
-        code = setup.Code(**objects, instrument=functools.partial(instrumented, config, population))
-        ready = setup.set_up(config, with_canaries(population, canaries), code, None)
+        code = setup.Code(
+            **objects,
+            more_clients=functools.partial(with_canaries, count=canaries),
+            instrument=functools.partial(instrumented, config),
+        )
+        ready = setup.set_up(config, source, code, None)
         for line in messages.unused_flags(ready, flags if typed is None else typed, _NOT_USED):
             console.say(line)
         plan = ready.schedule.plan

@@ -38,11 +38,12 @@ def with_canaries(population: Population, count: int) -> Population:
 
 
 def instrumented(
-    config: Config, real: Population, algorithm: Algorithm, feed: ArrayFeed
+    config: Config, population: Population, algorithm: Algorithm, feed: ArrayFeed
 ) -> tuple[Algorithm, ArrayFeed]:
     """Lets canaries send their updates, and has the server keep each round's noised mean."""
     weighted = isinstance(algorithm.aggregator, tff.aggregators.WeightedAggregationFactory)
-    weight = float(np.median(real.train.sizes)) if weighted else 1.0
+    sizes = population.train.sizes
+    weight = float(np.median(sizes[sizes > 0])) if weighted else 1.0
     return (
         dataclasses.replace(algorithm, server_optimizer=_Recording(algorithm.server_optimizer)),
         _CanaryFeed(**vars(feed), weight=weight, usual_clip_norm=config.privacy.clip_norm),

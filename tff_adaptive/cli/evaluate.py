@@ -6,12 +6,12 @@ from pathlib import Path
 
 from tff_adaptive.cli import command, startup
 from tff_adaptive.cli.train import parse_flags
+from tff_adaptive.data.load import for_other_data, load_source
+from tff_adaptive.data.population import Population
 from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.evaluation.settings import PersonalizationSettings
 from tff_adaptive.problems import warn
-from tff_adaptive.runs.api import population_of
-from tff_adaptive.runs.prediction import columns_of
 from tff_adaptive.settings import Settings, declarations, setting
 from tff_adaptive.store import layout
 from tff_adaptive.store.record import ModelRecord, read_record
@@ -23,15 +23,6 @@ Reports a trained model's accuracy: pooled, over clients and by class.
   evaluate --run_dir=runs/NAME --data=PATH   on other data
   evaluate --run_dir=runs/NAME --personalize after each client fine-tunes it
 """
-# Other data must be scaled and selected as the run's was, but may be laid out differently.
-_INHERITED = (
-    "task",
-    "classes",
-    "feature_offset",
-    "feature_scale",
-    "sequence_length",
-    "reading_version",
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,14 +65,20 @@ def _evaluate(argv: list[str]) -> None:
     record = read_record(path)
     _check_finished(path, record)
     own_data = "data" not in given
-    if not own_data:
-        stored = {name: stored[name] for name in _INHERITED if name in stored}
-    startup.prepare()
-    population = population_of(
-        command.build(DataSettings, stored | given),
-        hold_out=own_data or personal.personalize or settings.split is not None,
-        **columns_of(record),
+    # Other data is read by the model's schema alone, and may be laid out differently.
+    kept = (
+        stored
+        if own_data
+        else {name: stored[name] for name in ("task", "classes") if name in stored}
     )
+    flags = command.build(DataSettings, kept | given | {"schema": None})
+    startup.prepare()
+    source = load_source(flags, record.schema if record else None)
+    schema = source.exact_schema() if record is None else record.schema
+    if record and not own_data:
+        schema = for_other_data(source, schema)
+    hold_out = own_data or personal.personalize or settings.split is not None
+    population = Population.of(source, schema.with_flags(vars(flags)), hold_out=hold_out)
     summary = layout.read_json(path / layout.SUMMARY) if (path / layout.SUMMARY).exists() else {}
     if own_data and summary.get("data_sha256", population.sha256) != population.sha256:
         print("Warning: this data, or its split, is not the one that the run was trained with.")

@@ -39,13 +39,12 @@ def filed_and_typed(
 def _train(argv: list[str]) -> None:
     filed, typed = filed_and_typed(argv)
     startup.prepare()
-    from tff_adaptive.runs.api import population_of, train_with
+    from tff_adaptive.data.load import load_source
+    from tff_adaptive.runs.api import train_with
 
     def load(settings: Any) -> Any:
         with startup.importing_beside(settings.data):
-            population = population_of(settings)
-            _ = population.sha256  # It is kept, and takes a second on large data.
-        return population
+            return load_source(settings)
 
     train_with(load, config.overlay(filed, typed), typed=typed, after_imports=startup.after_imports)
 

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from tff_adaptive.config.presets import PRESETS
+from tff_adaptive.data.preprocessing.settings import PreprocessingSettings
 from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.learning.settings import SERVER_OPTIMIZERS, ClientSettings, ServerSettings
 from tff_adaptive.models.settings import ModelSettings
 from tff_adaptive.participation.settings import ParticipationSettings
-from tff_adaptive.preprocessing.settings import PreprocessingSettings
 from tff_adaptive.privacy.settings import PrivacySettings
 from tff_adaptive.runtime.settings import RuntimeSettings
 from tff_adaptive.settings import Role, Settings, declarations, not_with, setting
@@ -45,6 +45,7 @@ AGGREGATOR_FLAGS: dict[str, Any] = {
 _NOT_GROUPS = ("given", "suited")
 NAMING_FUNCTIONS = ("model", "algorithm", "loss", "metrics")
 _NAMED_SOURCES = {
+    "schema": ("public", "exact"),
     "data": ("sample", "emnist", "shakespeare"),
     "devices": ("ideal", "simulated"),
     "vocabulary": ("characters",),

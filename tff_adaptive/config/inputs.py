@@ -3,9 +3,8 @@
 from pathlib import Path
 
 from tff_adaptive.config.config import Config
-from tff_adaptive.data.population import Population
+from tff_adaptive.data.schema import Schema
 from tff_adaptive.models.settings import AUTO, BUILT_IN, FOR_TABLES
-from tff_adaptive.preprocessing.encoding import Encoding, is_table
 from tff_adaptive.store.record import ModelRecord, read_record
 
 
@@ -15,31 +14,27 @@ def initial_record(config: Config) -> ModelRecord | None:
     return None if path is None else read_record(Path(path))
 
 
+def initial_schema(config: Config) -> Schema | None:
+    record = initial_record(config)
+    return record.schema if record else None
+
+
 def scales_privately(config: Config) -> bool:
     """Returns `--feature_scaling`, with its default worked out."""
     if config.preprocessing.feature_scaling:
         return config.preprocessing.feature_scaling == "private"
     if config.model.initial_model is not None:
-        record = initial_record(config)
-        earlier = Encoding.from_json(record.encoding if record else None)
-        is_own = any(column.limit for column in earlier.columns)
+        earlier = initial_schema(config)
+        is_own = earlier is not None and any(column.limit for column in earlier.columns)
     else:
         is_own = config.model.model in (AUTO, *BUILT_IN)
     has_constants = config.data.feature_offset or config.data.feature_scale
     return is_own and not has_constants and config.privacy.trusts_server
 
 
-def model_spec(config: Config, population: Population) -> str:
+def model_spec(config: Config, is_table: bool, is_encoded: bool = False) -> str:
     """Returns `--model`. A table that is classified as it stands keeps the default by shape."""
-    if config.model.model != AUTO or config.model.initial_model or not is_table(population):
+    if config.model.model != AUTO or config.model.initial_model or not is_table:
         return config.model.model
-    as_it_stands = not (is_scaled(config, population) or population.categories)
-    return AUTO if as_it_stands and population.task == "classification" else FOR_TABLES
-
-
-def is_scaled(config: Config, population: Population) -> bool:
-    """A population from Python may have been given its constants when it was made."""
-    has_constants = any(population.reading.get(f"feature_{n}") for n in ("offset", "scale"))
-    return scales_privately(config) and bool(
-        config.preprocessing.feature_scaling or not has_constants
-    )
+    as_it_stands = not (scales_privately(config) or is_encoded)
+    return AUTO if as_it_stands and config.data.task == "classification" else FOR_TABLES

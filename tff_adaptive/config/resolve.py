@@ -9,19 +9,28 @@ A setting has the first value that it finds here:
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from tff_adaptive.config import defaults, resuming
 from tff_adaptive.config.config import Config
 from tff_adaptive.config.inputs import initial_record, model_spec
-from tff_adaptive.data.population import Population
+from tff_adaptive.data.schema import Schema
+from tff_adaptive.data.source import Outline
 from tff_adaptive.models.settings import AUTO
 from tff_adaptive.store.folder import Record
 
 
+class _Outlined(Protocol):
+    @property
+    def outline(self) -> Outline: ...
+
+
+Data = TypeVar("Data", bound=_Outlined)
+
+
 def resolve(
-    given: Mapping[str, Any], load: Callable[[Config], Population], record: Record | None = None
-) -> tuple[Config, Population]:
+    given: Mapping[str, Any], load: Callable[[Config], Data], record: Record | None = None
+) -> tuple[Config, Data]:
     """Returns the final settings, and the data that `load` reads for them.
 
     Args:
@@ -29,18 +38,16 @@ def resolve(
       record: That of the run to resume, which keeps all that was decided for it.
     """
     config = resuming.resumed_config(record, given) if record else Config.from_flags(given)
-    population = load(config)
-    return config if record else _suited_to_data(config, population), population
+    if not record and config.data.schema_file and "task" not in config.given:
+        config = Config.from_flags({**given, "task": Schema.read(config.data.schema_file).task})
+    data = load(config)
+    return config if record else _suited_to_data(config, data.outline), data
 
 
-def _suited_to_data(config: Config, population: Population) -> Config:
-    """A rule here may use only what is public: the number of units, the header and the settings.
-
-    A sweep gives it a population without examples.
-    """
-    units = len(population.train)
-    config = config.with_defaults(delta=config.privacy.delta_for(units))
-    model = model_spec(config, population)
+def _suited_to_data(config: Config, outline: Outline) -> Config:
+    """A rule here may use only what is public: the number of units, the header and the settings."""
+    config = config.with_defaults(delta=config.privacy.delta_for(outline.units))
+    model = model_spec(config, outline.columns > 0)
     if model == AUTO and (earlier := initial_record(config)):
         model = earlier.model
-    return defaults.for_population(config, model, population.task, units, population.has_images)
+    return defaults.for_population(config, model, outline.task, outline.clients, outline.has_images)

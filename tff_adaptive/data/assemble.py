@@ -1,148 +1,219 @@
-"""Turns the rows that a reader found into a population. Every source takes this one path."""
+"""Applies a schema to a source's rows. Every command and every format takes this one path."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 
 from tff_adaptive import limits
-from tff_adaptive.data import conventions, ordering, partition, splits, suspects, targets
+from tff_adaptive.data import features, labels, ordering, partition, pixels, splits, suspects, text
 from tff_adaptive.data.clients import Clients
-from tff_adaptive.data.examples import SPLITS, TEST, TRAIN, VALIDATION, Examples, Names
-from tff_adaptive.data.inputs import Inputs
-from tff_adaptive.data.settings import READING, DataSettings
+from tff_adaptive.data.rows import NO_SPLIT, SPLITS, TEST, TRAIN, Names, Rows
+from tff_adaptive.data.schema import Schema
+from tff_adaptive.data.settings import DataSettings
+from tff_adaptive.data.units import ROW_PREFIX, Units, are_simulated
 from tff_adaptive.errors import UserError
+from tff_adaptive.tables.names import listed
+from tff_adaptive.tokens import Vocabulary
 
-_OF_IMAGES = ("pixel_range", "polarity", "orientation")
-_NOT_OF_TEXT = ("feature_offset", "feature_scale", "decimal_mark", "image_shape")
-# The flags that only some readers consult.
-_NEEDS = {
-    "client_column": "on data without named columns or arrays",
-    "label_column": "on data without named columns or arrays",
-    "ignore_columns": "on data without named columns or arrays",
-    "decimal_mark": "on data that is not a text table or a workbook",
-    "categorical_columns": "on data that is not a table",
-    "sheet": "on data that is not a workbook",
-    "vocabulary": "on data that is not raw text",
-    "sequence_length": "on data that is not raw text",
-    "image_shape": "on data that is a table already",
-}
+_CAVEAT = "Any privacy guarantee is about these simulated clients, not about real people."
+
+
+def inputs(
+    rows: Rows, schema: Schema, settings: DataSettings, *, labelled: bool = True
+) -> tuple[np.ndarray, features.Categories, list[str]]:
+    """Returns an input for each row, the names of a table's categories, and notes."""
+    if schema.form == "images":
+        x, notes = pixels.read(rows, schema, settings)
+        return x, {}, notes
+    if schema.form == "text":
+        return text.read(rows, schema), {}, []
+    return *features.read(rows, schema, labelled=labelled), []
+
+
+def held_out_by_flags(rows: Rows, units: Units, settings: DataSettings) -> np.ndarray:
+    """Returns the units that are never trained on, whatever any cell holds."""
+    held = np.zeros(len(units), bool)
+    if rows.split is None:
+        for part in splits.to_make(rows, Schema(), settings):
+            whole = splits.whole_units(part, units, settings, _are_rows(rows, settings))
+            held |= False if whole is None else whole
+    return held
+
+
+def _are_rows(rows: Rows, settings: DataSettings) -> bool:
+    is_alone = rows.clients is None and settings.privacy_unit == "client"
+    return is_alone and not are_simulated(None, settings)
 
 
 def assemble(
-    inputs: Inputs, examples: Examples, source: str, *, hold_out: bool = True
+    rows: Rows, units: Units, schema: Schema, settings: DataSettings, *, hold_out: bool = True
 ) -> dict[str, Any]:
-    """Returns a population's fields, after its conventions, classes, partition and splits.
-
-    Without `hold_out` no split is made, so the test split may be empty.
-    """
-    settings = inputs.settings
-    if not len(examples):
-        raise UserError(f"{source} holds no examples.")
-    limits.check(source, "examples", len(examples), limits.EXAMPLES)
-    x, notes = inputs.finish()
-    notes = [*examples.notes, *notes]
-    names = tuple(inputs.feature_names) if x.shape[1:] == (len(inputs.feature_names),) else ()
-    if (rows := targets.labelled_rows(examples, source)) is not None:
-        x, examples = _take(x, rows), targets.only(examples, rows)
-    suspects.warn_of_inputs(x, names, inputs.categories)
-    for position, categories in inputs.categories.items():
-        suspects.warn_of_twins(categories, f"categories of {inputs.feature_names[position]!r}")
-    unused = {flag: words for flag, words in _NEEDS.items() if flag not in inputs.consulted}
-    if inputs.vocabulary:
-        unused |= dict.fromkeys(_NOT_OF_TEXT, "on text")
-    if settings.task == "next_token":
-        unused["label_column"] = "with --task=next_token"
-    if x.dtype != np.uint8:
-        unused |= dict.fromkeys(_OF_IMAGES, "on data that is not images")
+    """Returns a population's fields. Without `hold_out` no split is made."""
+    if schema.task == "next_token":
+        x, y, origin = text.read_windows(rows, schema)
+        categories, notes, usable = features.Categories(), list[str](), np.ones(len(x), bool)
     else:
-        x, said = conventions.upright_on_white(
-            x, examples.transposed, inputs.conventional, settings
-        )
-        notes += said
-    if settings.has_targets:
-        y, class_names = targets.as_rows(examples, source)
+        y, usable = labels.read(rows, schema, quiet=settings.classes == "digits")
+        x, categories, notes = inputs(rows, schema, settings)
+        origin = np.arange(len(x))
+    split = splits.marked(rows, schema, settings)[origin]
+    if not (kept := usable & (split != NO_SPLIT)).all():
+        x, y, origin, split = _take(x, np.flatnonzero(kept)), y[kept], origin[kept], split[kept]
+    _warn(x, schema, categories, rows)
+    notes = [*rows.notes, *_notes(x, rows, schema), *notes]
+
+    keys = ordering.content_keys(ordering.input_hashes(x, categories), y)
+    if settings.partition or settings.num_clients:
+        clients, how = partition.simulate_clients(y, split, keys, settings)
+        units = Units.of(clients, rows.persons and _at(rows.persons, origin), settings)
+        why = "The data's own clients were ignored. " * (rows.clients is not None)
+        notes.append(f"{why}{how} {_CAVEAT}")
     else:
-        y, class_names, said = conventions.class_numbers(examples, x.shape[1:], source)
-        notes += said
-    suspects.warn_of_twins(class_names, "classes")
-    split = np.zeros(len(y), np.int8) if examples.split is None else examples.split.copy()
-    clients = examples.clients
+        clients = _at(units.clients, origin)
+        units = dataclasses.replace(units, clients=clients, of_row=units.of_row[origin])
+        if rows.clients is None:
+            notes.append("The data names no clients, so each row is a unit of its own.")
+        elif are_simulated(rows.clients, settings):
+            notes.append(f"The data's clients are simulated. {_CAVEAT}")
 
-    if settings.classes == "digits":
-        y, class_names = conventions.digits_of(y, class_names), conventions.DIGITS
-        if (y < 0).any():
-            kept = np.flatnonzero(y >= 0)
-            x, y, split = _take(x, kept), y[kept], split[kept]
-            clients = clients and Names(clients.values, clients.codes[kept])
-    if not (split == TRAIN).any():
-        split[:] = TRAIN
-        notes.append("The data has no training split, so the splits that it names were ignored.")
+    made = splits.to_make(rows, schema, settings) * hold_out
+    for part in made:
+        whole = splits.whole_units(part, units, settings, _are_rows(rows, settings))
+        if whole is None and schema.single_rows:
+            whole = splits.by_chance(part, units, settings)
+        notes.append(splits.hold_out(split, part, whole, units, keys, settings))
+    for part in (TRAIN, TEST) * hold_out:
+        if not (split == part).any():
+            raise UserError(
+                f"{rows.source} marks no example with a label as {SPLITS[part]}. Mark some, or "
+                "give the column of splits to --ignore_columns."
+            )
 
-    keys = ordering.content_keys(ordering.input_hashes(x, inputs.categories), y)
-    given = clients
-    clients, simulated, said = _clients(given, y, split, keys, settings)
-    notes += said
-    has_test = bool((split == TEST).any())
-    made: list[int] = []
-    if hold_out:
-        made, said = splits.make_missing(split, clients, keys, settings, examples.client_column)
-        notes += said
-    for part in (TEST, VALIDATION):
-        if part not in made and (split == part).any():
-            words = f"on data that has its own {SPLITS[part]} split"
-            unused[f"{SPLITS[part]}_fraction"] = words
-            # Asking for unseen clients is met by a split that has them.
-            if getattr(settings, f"{SPLITS[part]}_by") == "example" or part == VALIDATION:
-                unused[f"{SPLITS[part]}_by"] = words
-    if not made and clients is given:
-        unused["split_seed"] = "on data that has its own clients and splits"
-
-    order = ordering.sort_within(split.astype(np.int64) * len(clients.values) + clients.codes, keys)
+    counted = ~held_out_by_flags(rows, units, settings) if hold_out else np.ones(len(units), bool)
+    order = ordering.sort_within(split.astype(np.int64) * len(units) + units.of_row, keys)
     ends = np.cumsum(np.bincount(split, minlength=len(SPLITS)))
-    train, test, validation = (_group(x, y, clients, rows) for rows in np.split(order, ends[:-1]))
+    train, test, validation = (
+        _group(x, y, units, own, counted, schema.placeholders and part == TRAIN, settings)
+        for part, own in enumerate(np.split(order, ends[:-1]))
+    )
+    sizes = np.bincount(units.client[counted], minlength=len(clients.values))
     return dict(
         train=train,
         test=test,
         validation=validation if len(validation) else None,
-        class_names=class_names,
-        simulated_clients=simulated,
+        schema=schema,
+        simulated_clients=are_simulated(rows.clients, settings),
         notes=tuple(notes),
-        feature_names=names,
-        has_own_test_split=has_test and TEST not in made,
-        unused_flags=unused,
-        task=settings.task,
-        vocabulary=inputs.vocabulary,
-        categories=inputs.categories,
-        reading={name: getattr(settings, name) for name in READING}
-        | {"has_images": x.dtype == np.uint8}
-        | ({"polarity": "keep"} if conventions.LEFT_DARK in notes else {}),
+        feature_names=schema.feature_names,
+        has_own_test_split=TEST not in made and len(test) > 0,
+        unused_flags=_unused_flags(rows, schema, settings, made),
+        categories=categories,
+        num_units=None
+        if train.units is None
+        else sizes[np.searchsorted(clients.values, train.ids)],
     )
 
 
-def _clients(
-    given: Names | None, y: np.ndarray, split: np.ndarray, keys: np.ndarray, settings: DataSettings
-) -> tuple[Names, bool, list[str]]:
-    caveat = "Any privacy guarantee is about these simulated clients, not about real people."
-    if given is not None and not settings.partition:
-        simulated = all(name.startswith(partition.PREFIX) for name in given.values)
-        if not simulated:
-            suspects.warn_of_twins(given.values.tolist(), "clients")
-        if not settings.num_clients:
-            return given, simulated, [f"The data's clients are simulated. {caveat}"] * simulated
-        if not simulated:
-            raise UserError(
-                f"--num_clients={settings.num_clients} is for simulated clients, and this data "
-                "has its own. Leave it out, or add --partition to replace them."
-            )
-    clients, how = partition.simulate_clients(y, split, keys, settings)
-    why = "The data names no clients." if given is None else "The data's own clients were ignored."
-    return clients, True, [f"{why} {how} {caveat}"]
+def _at(names: Names, rows: np.ndarray) -> Names:
+    return Names(names.values, names.codes[rows])
 
 
-def _group(x: np.ndarray, y: np.ndarray, clients: Names, rows: np.ndarray) -> Clients:
+def _warn(x: np.ndarray, schema: Schema, categories: features.Categories, rows: Rows) -> None:
+    others = [i for i, column in enumerate(schema.columns) if column.kind != "number"]
+    suspects.warn_of_inputs(x, schema.feature_names, others)
+    for position, names in categories.items():
+        suspects.warn_of_twins(names, f"categories of {schema.columns[position].name!r}")
+    suspects.warn_of_twins(schema.classes, "classes")
+    if rows.clients is not None and not rows.clients.values[0].startswith(ROW_PREFIX):
+        suspects.warn_of_twins(rows.clients.values.tolist(), "clients")
+
+
+def _notes(x: np.ndarray, rows: Rows, schema: Schema) -> list[str]:
+    """Returns sentences that say only what the header and the schema hold."""
+    notes, used = [], [column.name for column in schema.columns]
+    if schema.form == "text":
+        used = [schema.text_column or ""]
+        if schema.text_column and not rows.is_packed:
+            notes.append(f"Texts come from the column {schema.text_column!r}.")
+        notes.append(text.describe(x, Vocabulary(schema.vocabulary)))
+    elif schema.feature_names:
+        notes.append(f"The features are {listed(used)}.")
+    if not (rows.is_open or rows.is_packed) and len(rows.names) > 1:
+        left = [name for name in rows.names if name not in (*used, rows.unsure_split)]
+        notes += [f"These columns were left out too: {listed(left)}."] * bool(left)
+    if schema.form == "array":
+        notes.append(
+            "The inputs were kept as features in their own shape. If they are images, give "
+            "--pixel_range."
+        )
+    if schema.feature_offset or schema.feature_scale:
+        notes.append("Features were scaled by the constants given, which are taken as public.")
+    if schema.task == "classification" and schema.classes[0] != "0":
+        notes.append(f"The classes are {listed(schema.classes)}, numbered from 0 in that order.")
+    if rows.split is not None and not rows.unsure_split and not schema.own_splits:
+        notes.append("The data has no training split, so the splits that it names were ignored.")
+    return notes
+
+
+def _unused_flags(
+    rows: Rows, schema: Schema, settings: DataSettings, made: list[int]
+) -> dict[str, str]:
+    """Returns the words that complete "It has no effect ..." for each flag that had none."""
+    unused = {}
+
+    def add(words: str, *flags: str) -> None:
+        unused.update(dict.fromkeys(flags, words))
+
+    if rows.format in ("idx", "mnist"):
+        add("on data without named columns", "client_column", "label_column", "ignore_columns")
+    if rows.format != "workbook":
+        add("on data that is not a workbook", "sheet")
+    if rows.is_packed or schema.form != "table":
+        add("on data that has no columns of text", "decimal_mark", "date_order")
+    if schema.form != "table":
+        add("on data that is not a table", "categorical_columns")
+    elif not rows.is_packed and not settings.as_table:
+        add("on data that is a table already", "image_shape")
+    if schema.form == "text":
+        add("on text", "feature_offset", "feature_scale", "image_shape")
+    if schema.form != "text" or rows.vocabulary:
+        add("on data that is not raw text", "vocabulary", "sequence_length")
+    if schema.form != "images":
+        add("on data that is not images", "pixel_range", "polarity", "orientation")
+    if schema.task == "next_token":
+        add("with --task=next_token", "label_column")
+    for part, name in list(enumerate(SPLITS))[1:]:
+        if rows.split is not None and name in schema.own_splits and part not in made:
+            add(f"on data that has its own {name} split", f"{name}_fraction")
+            # Asking for unseen clients is met by a split that has them.
+            if getattr(settings, f"{name}_by") == "example" or part != TEST:
+                add(f"on data that has its own {name} split", f"{name}_by")
+    if not made and not (settings.partition or settings.num_clients):
+        add("on data that has its own clients and splits", "split_seed")
+    return unused
+
+
+def _group(
+    x: np.ndarray,
+    y: np.ndarray,
+    units: Units,
+    rows: np.ndarray,
+    counted: np.ndarray,
+    placeholders: bool,
+    settings: DataSettings,
+) -> Clients:
+    clients = units.clients
     sizes = np.bincount(clients.codes[rows], minlength=len(clients.values))
-    offsets = np.r_[0, np.cumsum(sizes[sizes > 0])].astype(np.int64)
-    arrays = _take(x, rows), y[rows], offsets, clients.values[sizes > 0]
+    present = sizes > 0
+    present[units.client[counted]] |= placeholders
+    offsets = np.r_[0, np.cumsum(sizes[present])].astype(np.int64)
+    arrays = [_take(x, rows), y[rows], offsets, clients.values[present]]
+    if settings.privacy_unit != "client":
+        # The units that the population counts come first in each silo.
+        order = np.lexsort((~counted, units.client))
+        number = np.argsort(order) - np.searchsorted(units.client, units.client)
+        arrays.append(number[units.of_row[rows]])
     for array in arrays:
         array.flags.writeable = False
     return Clients(*arrays)

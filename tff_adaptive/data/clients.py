@@ -21,13 +21,15 @@ class Clients:
             May be memory-mapped. A gap in a table is NaN.
         y: int32 class numbers `(N,)`, or a row of targets for each example `(N, K)`.
         offsets: int64, one longer than `ids`.
-        ids: The clients' names, sorted.
+        ids: The clients' names, sorted. In a private run, a client may hold no rows.
+        units: In silos, each row's unit, counted from 0 in each silo. A unit's rows are together.
     """
 
     x: np.ndarray
     y: np.ndarray
     offsets: np.ndarray
     ids: np.ndarray
+    units: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.ids)

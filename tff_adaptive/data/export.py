@@ -6,12 +6,17 @@ from pathlib import Path
 import numpy as np
 
 from tff_adaptive import files
-from tff_adaptive.data.examples import TEST, VALIDATION, blocks
 from tff_adaptive.data.population import Population
+from tff_adaptive.data.rows import TEST, VALIDATION, blocks
 
 
-def write_npz(population: Population, path: Path, *, compress: bool) -> None:
-    """Saves our layout, in the order that lets an uncompressed file be used in place."""
+def write_npz(
+    population: Population, path: Path, *, compress: bool, has_header: bool = True
+) -> None:
+    """Saves our layout, in the order that lets an uncompressed file be used in place.
+
+    Without `has_header`, the features' names were records' keys, and stay as private as those.
+    """
     splits = list(population.splits.values())
     part = np.repeat(np.arange(len(splits), dtype=np.int8), [len(s.y) for s in splits])
     x = [split.x for split in splits]
@@ -28,7 +33,10 @@ def write_npz(population: Population, path: Path, *, compress: bool) -> None:
         columns["is_validation"] = [part == VALIDATION]
     columns["class_names"] = [np.array(population.class_names)]
     if population.feature_names:
-        columns["feature_names"] = [np.array(population.feature_names)]
+        name = "feature_names" if has_header else "feature_keys"
+        columns[name] = [np.array(population.feature_names)]
+    if dates := [i for i, each in enumerate(population.schema.columns) if each.kind == "date"]:
+        columns["date_features"] = [np.array(dates)]
     if population.categories:
         # A column with nothing but gaps has no name, and must stay one of categories.
         pairs = [(i, n) for i, names in population.categories.items() for n in names or [""]]

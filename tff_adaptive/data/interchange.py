@@ -3,19 +3,21 @@
 import collections
 import dataclasses
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from tff_adaptive.data.clients import Clients, model_input
-from tff_adaptive.data.examples import TEST, TRAIN, Examples
-from tff_adaptive.data.inputs import Inputs
 from tff_adaptive.data.readers import arrays
 from tff_adaptive.data.readers.table import Batches
+from tff_adaptive.data.rows import TEST, TRAIN, Request, Rows, numbered
+from tff_adaptive.data.schema import Schema
 from tff_adaptive.data.settings import DataSettings
+from tff_adaptive.data.source import Source
 from tff_adaptive.errors import UserError
 from tff_adaptive.settings import declarations
+from tff_adaptive.user_code import FROM_PYTHON
 
 _BATCH_ROWS = 4096
 
@@ -31,31 +33,64 @@ def data_settings(given: Mapping[str, Any]) -> DataSettings:
             raise UserError(f"There is no data setting {name}. {advice}")
         if kinds[name] is tuple and isinstance(value, Mapping):
             value = [f"{column}={number}" for column, number in value.items()]
+        if kinds[name] is tuple and isinstance(value, str):
+            value = value.split(",")
+        if name == "label_column" and isinstance(value, list | tuple):
+            value = ",".join(value)
         settings[name] = np.ravel(value).tolist() if kinds[name] is tuple else value
-    return DataSettings(**settings)
+    return DataSettings(data=FROM_PYTHON, **settings)
 
 
-def from_arrays(
-    x: Any,
-    y: Any,
-    client_ids: Any,
-    is_test: Any,
-    class_names: Sequence[str] | None,
-    settings: Mapping[str, Any],
-) -> tuple[Inputs, Examples]:
-    """See `Population.from_arrays`."""
-    inputs = Inputs(data_settings(settings))
-    given = dict(x=x, y=y, client_ids=client_ids, is_test=is_test, class_names=class_names)
+def source_of(
+    read: Callable[[Request], Rows], settings: DataSettings, schema: Schema | None = None
+) -> Source:
+    """Reads rows with the columns of a trained model's `schema`, or of the declared one."""
+    declared = None
+    if settings.schema_file:
+        declared = Schema.read(settings.schema_file).with_flags(vars(settings))
+        if declared.task != settings.task:
+            raise UserError(f"--schema={settings.schema} is for --task={declared.task}. Add that.")
+        if settings.class_names:
+            declared = dataclasses.replace(declared, classes=settings.class_names)
+    return Source(read(Request(settings, schema or declared)), settings, declared)
+
+
+def read_object(data: Any, request: Request) -> Rows:
+    """Reads a table of all columns, a tuple of arrays, `ClientData`, or inputs to predict for.
+
+    `data` may also be a function that reads them.
+    """
+    if callable(data):
+        return data(request)
+    if not request.labelled:
+        return read_arrays({"x": data}, request, "data")
+    each = data if isinstance(data, tuple) else (data,)
+    if 0 < len(each) <= 2 and hasattr(each[0], "create_tf_dataset_for_client"):
+        return read_client_data(each[0], (*each, None)[1], request)
+    if isinstance(data, tuple) and len(data) in (2, 3):
+        return read_arrays(dict(zip(("x", "y", "client_ids"), data, strict=False)), request, "data")
+    if not arrays.is_table(data):
+        raise UserError(
+            f"data is a {type(data).__name__}. Give a path, a Population, a data frame, a mapping "
+            "of columns, ClientData, or a tuple (x, y) or (x, y, client_ids)."
+        )
+    batches = Batches("data", request, is_open=False)
+    for name, column in data.items():
+        if np.ndim(column if not isinstance(column, list) else column[:0]) < 1:
+            raise UserError(f"data, {name!r} must have a value for each example.")
+    batches.add({str(name): column for name, column in data.items()}, numbered("data, row "))
+    return batches.finish()
+
+
+def read_arrays(given: Mapping[str, Any], request: Request, source: str = "from_arrays") -> Rows:
+    """Reads the arguments of `Population.from_arrays`, by their names."""
     names = [name for name, value in given.items() if value is not None]
-    return inputs, arrays.read(names, given.get, "from_arrays", inputs)
+    return arrays.read(names, given.get, source, request)
 
 
-def from_client_data(
-    train: Any, test: Any, class_names: Sequence[str] | None, settings: Mapping[str, Any]
-) -> tuple[Inputs, Examples]:
+def read_client_data(train: Any, test: Any, request: Request) -> Rows:
     """See `Population.from_client_data`."""
-    inputs = Inputs(data_settings(settings))
-    batches = Batches("The ClientData", inputs)
+    batches = Batches("The ClientData", request, is_open=False)
     for name, data, split in (("train", train, TRAIN), ("test", test, TEST)):
         if data is None and split == TEST:
             continue
@@ -67,14 +102,11 @@ def from_client_data(
                 where, start = f"{name}, client {client!r}", number * _BATCH_ROWS + 1
                 batches.add(
                     _named(batch),
-                    lambda row, at=where, start=start: f"{at}, example {start + row}",  # type: ignore[misc]
+                    numbered(f"{where}, example ", range(start, 2**62)),
                     clients=client.decode() if isinstance(client, bytes) else str(client),
-                    split=split,
+                    split=None if test is None else split,
                 )
-    examples = batches.finish()
-    if class_names is not None:
-        examples = dataclasses.replace(examples, class_names=tuple(map(str, class_names)))
-    return inputs, examples
+    return batches.finish()
 
 
 def _single_examples(dataset: Any) -> Any:

@@ -7,11 +7,12 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from tff_adaptive.data.examples import TEST, TRAIN, VALIDATION, Names, Place
+from tff_adaptive.data.cells import Cells
+from tff_adaptive.data.rows import NO_SPLIT, TEST, TRAIN, VALIDATION, line_up
 from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.problems import Problems
-from tff_adaptive.tables.names import listed, plain
+from tff_adaptive.tables.names import as_name, cleaned, listed, plain
 
 
 def _forms(words: str, endings: Sequence[str]) -> frozenset[str]:
@@ -32,6 +33,14 @@ LABEL = (
     _forms("character digit category outcome diagnosis species activity", ()) | {"finelabel"},
 )
 INPUT = (_forms("image img pixel feature input x", ("s",)), frozenset({"data"}))
+TEXT = (
+    _forms("text snippet sentence speech utterance tweet review message", ("s",))
+    | _forms("document content body prompt", ("s",)),
+)
+_PERSON = _forms("employee staff worker doctor nurse teacher pupil child respondent", _ID) | _forms(
+    "name fullname surname lastname email phone mrn ssn nhs passport iban household", _ID
+)
+_IDENTIFIER = {"id", "idx", "uid", "uuid", "idcode", "no", "nr", "serial", "key", "mrn", "ssn"}
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), TRAIN),
     **dict.fromkeys(("test", "testing", "t10k", "publictest", "privatetest"), TEST),
@@ -54,6 +63,19 @@ def has_role(name: str, role: Sequence[frozenset[str]]) -> bool:
 
 def names_clients(name: str) -> bool:
     return has_role(name, CLIENT)
+
+
+def names_person(name: str) -> bool:
+    return plain(name) in _PERSON or has_role(name, CLIENT[1:2])
+
+
+def names_identifier(name: str) -> bool:
+    return (words_of(name) or [""])[-1] in _IDENTIFIER
+
+
+def names_text(name: str, settings: DataSettings) -> bool:
+    """Whether a column or array may be that of the text."""
+    return has_role(name, TEXT) or plain(name) == plain(settings.text_column or "text")
 
 
 def names_label(name: str, settings: DataSettings) -> bool:
@@ -80,12 +102,10 @@ def as_flag_value(names: Sequence[str]) -> str:
 
 def position(names: Sequence[str], wanted: str, flag: str, place: object) -> int:
     """Returns which of `names` a flag means."""
-    found = [i for i, name in enumerate(names) if name == wanted] or [
-        i for i, name in enumerate(names) if plain(name) == plain(wanted)
-    ]
-    if len(found) == 1:
-        return found[0]
-    if found:
+    exact = line_up(names, [wanted])[0]
+    if exact is not None and names.count(wanted) < 2:
+        return exact
+    if found := [name for name in names if plain(name) == plain(wanted)]:
         raise UserError(f"--{flag}={wanted} fits {len(found)} columns of {place}. Rename one.")
     close = difflib.get_close_matches(wanted, names, n=1)
     advice = f"Did you mean {close[0]!r}?" if close else f"It has {listed(names)}."
@@ -171,11 +191,13 @@ def without_split(name: str) -> str:
     return re.sub(pattern, "", name, flags=re.IGNORECASE).strip("_-. ")
 
 
-def tells_split(name: str, first_value: object) -> bool:
+def tells_split(name: str) -> bool:
     """Whether a column says which split each row is in."""
-    if plain(name) in ("set", "subset", "usage", "partition", "fold", "dataset"):
-        return str(first_value).strip().lower() in _SPLIT_WORDS
-    return plain(name) in ("split", "splitname", "istest", "istrain")
+    return plain(name) in ("split", "splitname", "istest", "istrain", "isvalidation")
+
+
+def may_tell_split(name: str) -> bool:
+    return plain(name) in ("set", "subset", "usage", "partition", "fold", "dataset")
 
 
 def split_in(name: str) -> tuple[int | None, str]:
@@ -188,19 +210,15 @@ def split_in(name: str) -> tuple[int | None, str]:
     return split, "_".join(words)
 
 
-def split_codes(name: str, column: Names, place: Place) -> np.ndarray:
+def split_codes(name: str, column: Cells) -> np.ndarray:
     """Reads a column of train, test and validation, or a true-or-false one such as `is_test`."""
     flagged, _ = split_in(re.sub(r"^is", "is_", plain(name)))
-    if flagged is None:
-        meanings = _SPLIT_WORDS
-    else:
+    meanings = _SPLIT_WORDS
+    if flagged is not None:
         other = TEST if flagged == TRAIN else TRAIN
         meanings = {word: flagged if true else other for word, true in _TRUTH.items()}
-    for code, value in enumerate(column.values.tolist()):
-        if value.lower() not in meanings:
-            wanted = "train, test or validation" if flagged is None else "true or false"
-            raise UserError(
-                f"{place(int(np.argmax(column.codes == code)))}: {name!r} is {value!r}. It "
-                f"must be {wanted}; rename it if it does not tell the split."
-            )
-    return np.array([meanings[value.lower()] for value in column.values], np.int8)[column.codes]
+    values, codes = column.texts
+    words = (as_name(cleaned(value)).lower() for value in values)
+    return np.array([meanings.get(word, NO_SPLIT) if word else TRAIN for word in words], np.int8)[
+        codes
+    ]

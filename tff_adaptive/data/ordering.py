@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tff_adaptive import limits
-from tff_adaptive.data.examples import blocks
+from tff_adaptive.data.rows import blocks
 
 
 def mix(words: np.ndarray) -> np.ndarray:

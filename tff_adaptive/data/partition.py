@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tff_adaptive.data.examples import TRAIN, Names
+from tff_adaptive.data.rows import TRAIN, Names
 from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
 
@@ -10,6 +10,11 @@ from tff_adaptive.errors import UserError
 PREFIX = "simulated_"
 _EXAMPLES_PER_CLIENT = 100
 _FEWEST_FOR_ACCURACY = 10
+
+
+def count_of_clients(examples: int, settings: DataSettings) -> int:
+    """Returns `--num_clients`, or its default for so many training examples."""
+    return settings.num_clients or max(examples // _EXAMPLES_PER_CLIENT, min(10, examples // 2), 1)
 
 
 def simulate_clients(
@@ -20,9 +25,7 @@ def simulate_clients(
     Every client gets training examples. Held-out rows are shared out with the same skew.
     """
     available = int(np.count_nonzero(split == TRAIN))
-    count = settings.num_clients or max(
-        available // _EXAMPLES_PER_CLIENT, min(10, available // 2), 1
-    )
+    count = count_of_clients(available, settings)
     needed = count * (settings.shards_per_client if settings.partition == "shards" else 1)
     if needed > available:
         shards = f" with --shards_per_client={settings.shards_per_client}" * (needed > count)

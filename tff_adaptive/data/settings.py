@@ -2,17 +2,14 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 from tff_adaptive.errors import UserError
 from tff_adaptive.settings import Role, Settings, only_with, setting
+from tff_adaptive.tables.names import as_name
 
 _UNITS = ("example", "client")
-# The flags by which new data must be read to suit a trained model.
-READING = (
-    *("label_column", "client_column", "ignore_columns", "feature_offset", "feature_scale"),
-    *("image_shape", "pixel_range", "polarity", "orientation", "reading_version"),
-    "text_column",
-)
+PUBLIC, EXACT = "public", "exact"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,11 +31,32 @@ class DataSettings(Settings):
     )
     classes: str = setting("all", "Keep every class, or only 0 to 9.", choices=("all", "digits"))
 
+    schema: str | None = setting(
+        None,
+        "A file that `dataset.py schema` wrote, which declares the data's columns, categories and "
+        "classes public; public, if the data is a public benchmark; or exact, for an experiment "
+        "that takes the classes and the columns' kinds as they are. Without it, they are found "
+        "with noise, within epsilon.",
+        role=Role.FILE,
+        tunable=False,
+    )
+    class_names: tuple[str, ...] = setting(
+        (),
+        "The classes or labels, which this declares public. Labels that are numbers may be "
+        "positions in this list. Without it, a model knows those that enough clients have.",
+        tunable=False,
+    )
+    privacy_unit: str = setting(
+        "client",
+        "What epsilon protects: a whole client; each example; or each person, by the column that "
+        "names them. With the last two, a client is a silo that holds many.",
+        tunable=False,
+    )
     client_column: str | None = setting(
         None,
         "The column or array that names each example's client; filename if each file in a folder "
-        "is one client; or none. Found by its name if not given. A file without a header has "
-        "columns 1, 2, 3 and so on.",
+        "is one client; or none, which makes each row one. Found by its name if not given. A "
+        "file without a header has columns 1, 2, 3 and so on.",
     )
     label_column: str | None = setting(
         None,
@@ -56,6 +74,11 @@ class DataSettings(Settings):
         "auto",
         "How a text file writes one and a half: 1.5 (point) or 1,5 (comma).",
         choices=("auto", "point", "comma"),
+    )
+    date_order: str = setting(
+        "auto",
+        "What comes first in a date such as 01/02/2020.",
+        choices=("auto", "day", "month"),
     )
     feature_offset: tuple[str, ...] = setting(
         (),
@@ -105,8 +128,8 @@ class DataSettings(Settings):
 
     partition: str | None = setting(
         None,
-        "Share the examples among simulated clients, in place of any real ones. Data without "
-        "clients gets iid.",
+        "Share the examples among simulated clients, in place of any real ones. The run is "
+        "then an experiment.",
         choices=("iid", "dirichlet", "shards"),
     )
     num_clients: int | None = setting(
@@ -149,14 +172,6 @@ class DataSettings(Settings):
     split_seed: int = setting(
         0, "The public seed of partitions and splits. It is unrelated to --seed.", at_least=0
     )
-    reading_version: int = setting(
-        2,
-        "1 reads data and device files as format version 1 did, which its stored runs need: it "
-        "took float arrays for images, for one.",
-        tunable=False,
-        at_least=1,
-        at_most=2,
-    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -164,6 +179,12 @@ class DataSettings(Settings):
             object.__setattr__(self, "task", "next_token")
         if self.classes == "digits" and self.task != "classification":
             raise UserError(f"--classes=digits is for classification, not --task={self.task}.")
+        if self.class_names and (self.classes == "digits" or self.task == "next_token"):
+            raise UserError("--class_names does not go with --classes=digits or next_token.")
+        names = tuple(map(as_name, self.class_names))
+        if len(set(names) - {""}) < len(names):
+            raise self._refuse("class_names", "different names")
+        object.__setattr__(self, "class_names", names)
         # Reading these checks them, so that a bad flag is refused before any file is opened.
         _ = self.shape_of_images, self.black_and_white, self.constants("feature_offset")
         if any(value == 0 for _, value in self.constants("feature_scale")):
@@ -173,6 +194,20 @@ class DataSettings(Settings):
     def has_targets(self) -> bool:
         """Whether an example's label is a row of numbers, which several columns may give."""
         return self.task in ("regression", "multilabel")
+
+    @property
+    def schema_file(self) -> str | None:
+        return None if self.schema in (PUBLIC, EXACT) else self.schema
+
+    @property
+    def names_text(self) -> bool:
+        """Whether the flags say that the data is text."""
+        given = self.text_column or self.sequence_length or self.vocabulary != "characters"
+        return self.task == "next_token" or bool(given)
+
+    @property
+    def person_column(self) -> str | None:
+        return None if self.privacy_unit in _UNITS else self.privacy_unit
 
     @property
     def as_table(self) -> bool:
@@ -203,19 +238,24 @@ class DataSettings(Settings):
 
     def constants(self, flag: str) -> list[tuple[str, float]]:
         """Returns a flag's numbers, each with the column it names or an empty string."""
-        pairs = []
-        for item in getattr(self, flag):
-            name, _, number = item.rpartition("=")
-            try:
-                value = float(number)
-            except ValueError:
-                value = math.nan
-            if not math.isfinite(value):
-                raise self._refuse(flag, "finite numbers")
-            pairs.append((name.strip(), value))
-        if len({bool(name) for name, _ in pairs}) > 1:
-            raise self._refuse(flag, "all numbers or all NAME=VALUE pairs")
-        return pairs
+        return constants(flag, getattr(self, flag))
 
     def _refuse(self, flag: str, wanted: str) -> UserError:
         return UserError(f"--{flag}={','.join(getattr(self, flag))} must be {wanted}.")
+
+
+def constants(flag: str, items: Sequence[str]) -> list[tuple[str, float]]:
+    """Returns the numbers of a flag, each with the column that it names or an empty string."""
+    pairs = []
+    for item in items:
+        name, _, number = item.rpartition("=")
+        try:
+            value = float(number)
+        except ValueError:
+            value = math.nan
+        if not math.isfinite(value):
+            raise UserError(f"--{flag}={','.join(items)} must be finite numbers.")
+        pairs.append((name.strip(), value))
+    if len({bool(name) for name, _ in pairs}) > 1:
+        raise UserError(f"--{flag}={','.join(items)} must be all numbers or all NAME=VALUE pairs.")
+    return pairs

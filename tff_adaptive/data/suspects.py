@@ -7,23 +7,25 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from tff_adaptive.data import naming
-from tff_adaptive.data.examples import blocks
+from tff_adaptive.data.rows import blocks
 from tff_adaptive.problems import warn
 from tff_adaptive.tables.names import plain
 
 _SAMPLED_ROWS, _FEWEST_ROWS = 2000, 10
-_IDENTIFIER = {"id", "idx", "uid", "uuid", "idcode", "no", "nr", "serial", "key", "mrn", "ssn"}
 _TIME = {"timestamp", "datetime", "date", "unixtime"}
 
 
-def warn_of_inputs(x: np.ndarray, names: Sequence[str], categorical: Collection[int]) -> None:
-    """Warns of inputs that are all equal, and of columns that only tell rows apart."""
+def warn_of_inputs(x: np.ndarray, names: Sequence[str], others: Collection[int]) -> None:
+    """Warns of inputs that are all equal, and of columns that only tell rows apart.
+
+    `others` are the columns that hold categories or dates.
+    """
     if len(x) > 1 and all((x[rows] == x[0]).all() for rows in blocks(x, 1 << 16)):
         warn(
             f"All {len(x):,} inputs are equal, so a model can learn nothing from them. Look at "
             "them with `dataset.py inspect`."
         )
-    numeric = ((name, x[:, i]) for i, name in enumerate(names) if i not in categorical)
+    numeric = ((name, x[:, i]) for i, name in enumerate(names) if i not in others)
     found = {name: kind for name, column in numeric if (kind := _kind(name, column))}
     if found:
         warn(
@@ -42,7 +44,7 @@ def _kind(name: str, column: np.ndarray) -> str | None:
     low, high = first.min(), first.max()
     if words[-1] in _TIME or plain(name) in _TIME:
         return "a timestamp"
-    if whole and distinct > 2 and (words[-1] in _IDENTIFIER or naming.names_clients(name)):
+    if whole and distinct > 2 and (naming.names_identifier(name) or naming.names_clients(name)):
         return "a row number" if distinct == len(first) and low <= 1 else "an identifier"
     if len(first) < _FEWEST_ROWS or distinct < 3:
         return None

@@ -1,15 +1,20 @@
 """Turns texts into rows of token numbers, all of one length."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from tff_adaptive import limits
+from tff_adaptive.data.rows import Rows, line_up
+from tff_adaptive.data.schema import Schema
 from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.problems import warn
 from tff_adaptive.tables import numerals
+from tff_adaptive.tables.names import as_name, listed
 from tff_adaptive.tables.text import read_text
 from tff_adaptive.tokens import (
     BEGIN,
@@ -28,6 +33,8 @@ _LENGTHS = {
     ("classification", "character"): 256,
     ("classification", "word"): 64,
 }
+_LEAF_MARKS = ("<BOS>", "<EOS>", "<PAD>")
+_SENTIMENT_FIELDS = 5
 _MANY_UNKNOWN = {"character": 0.05, "word": 0.3}
 
 
@@ -60,9 +67,83 @@ def read_vocabulary(flag: str) -> Vocabulary:
     return Vocabulary((*MARKS, *words))
 
 
-def sequence_length(settings: DataSettings, vocabulary: Vocabulary) -> int:
-    """Returns `--sequence_length`, or its default for the task and the kind of token."""
-    return settings.sequence_length or _LENGTHS[settings.task, vocabulary.unit]
+def settle(schema: Schema, rows: Rows, column: str, settings: DataSettings) -> Schema:
+    """Returns the schema for a column of text. Its vocabulary and length are the flags' own."""
+    if settings.has_targets:
+        raise UserError(
+            f"{rows.source} is read as text, which is for --task=classification or next_token, "
+            f"and not for --task={settings.task}."
+        )
+    vocabulary = Vocabulary(rows.vocabulary) or read_vocabulary(settings.vocabulary)
+    length = settings.sequence_length or _LENGTHS[settings.task, vocabulary.unit]
+    return dataclasses.replace(
+        schema,
+        form="text",
+        shape=rows.inputs[0].parts[0].shape[1:] if rows.vocabulary else (length,),
+        vocabulary=vocabulary.tokens,
+        # A key of JSON that was taken for the text may be one client's own.
+        text_column=settings.text_column
+        or (None if rows.is_open and len(rows.names) < 2 else column),
+    )
+
+
+def _tokens(rows: Rows, schema: Schema) -> list[list[int]]:
+    at = line_up(rows.names, [schema.text_column or "text"])[0] if len(rows.names) > 1 else 0
+    if at is None or rows.is_packed:
+        raise UserError(
+            f"{rows.source} is not text: it has {listed(rows.names)}. Give a file with a column of "
+            "text, and name that with --text_column."
+        )
+    encode, cells = Vocabulary(schema.vocabulary).encode, rows.inputs[at].objects()
+    return [encode(_as_text(cell)) for cell in cells]
+
+
+def _as_text(cell: Any) -> str:
+    """Reads a string, a list of words, or one of LEAF's Sentiment140 or Reddit examples."""
+    if isinstance(cell, bytes):
+        return cell.decode(errors="replace")
+    if not isinstance(cell, list):
+        return (
+            cell if isinstance(cell, str) else "" if cell is None or cell != cell else as_name(cell)
+        )
+    if len(cell) == _SENTIMENT_FIELDS and str(cell[0]).isdecimal() and ":" in str(cell[1]):
+        return str(cell[-1])  # After the tweet's id, time, query and author.
+    return " ".join(filter(None, (_as_text(word) for word in cell if word not in _LEAF_MARKS)))
+
+
+def _converted(rows: Rows, schema: Schema) -> np.ndarray:
+    x = np.concatenate(rows.inputs[0].parts).astype(np.int32, copy=False)
+    if (rows.vocabulary, x.shape[1:]) != (schema.vocabulary, schema.shape):
+        raise UserError(
+            f"{rows.source} has another vocabulary or length than the model. Convert the text "
+            "again with the same --vocabulary and --sequence_length."
+        )
+    return x
+
+
+def read(rows: Rows, schema: Schema) -> np.ndarray:
+    """Returns a row of tokens for each text. To be continued, a text needs its last ones."""
+    if rows.vocabulary:
+        return _converted(rows, schema)
+    tokens, length = _tokens(rows, schema), schema.shape[0]
+    if schema.task == "next_token":
+        tokens = [[BEGIN, *each][-length:] for each in tokens]
+    if cut := sum(len(each) > length for each in tokens):
+        warn(f"{cut:,} texts were cut to their first {length:,} tokens (--sequence_length).")
+    return padded(tokens, length)
+
+
+def read_windows(rows: Rows, schema: Schema) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the examples for predicting the next token: inputs, labels, and the row of each."""
+    if rows.vocabulary:
+        y = np.concatenate(rows.labels["labels"].parts).astype(np.int32, copy=False)
+        return _converted(rows, schema), y, np.arange(len(y))
+    tokens = _tokens(rows, schema)
+    if not any(tokens):
+        raise UserError(f"{rows.source} holds no examples: every text is empty.")
+    if empty := sum(not each for each in tokens):
+        warn(f"{empty:,} empty texts were left out.")
+    return windows(tokens, schema.shape[0])
 
 
 def windows(texts: Sequence[list[int]], length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

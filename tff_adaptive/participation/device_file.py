@@ -32,9 +32,7 @@ _KNOWN = {plain(name): name for name in _COLUMNS}
 _Rows = list[tuple[str, Sequence[str]]]
 
 
-def read_device_file(
-    path: Path, client_ids: Sequence[str], reading_version: int = 2
-) -> dict[str, np.ndarray]:
+def read_device_file(path: Path, client_ids: Sequence[str]) -> dict[str, np.ndarray]:
     """Returns the file's columns in the order of `client_ids`, with NaN for blank cells."""
     try:
         header, rows, separator = _read(path.expanduser(), str(path))
@@ -48,12 +46,6 @@ def read_device_file(
     totals = {"Total", "TOTAL", "total", "Totals", "Grand Total"}.difference(client_ids)
     rows = [(where, row) for where, row in rows if row[id_column] not in totals]
     cells = {row[i].removesuffix("%"): where for where, row in rows for i in columns.values()}
-    if reading_version == 1 and separator == ";":  # It took either mark for a decimal one.
-        rows = [
-            (where, [c if i == id_column else c.replace(",", ".") for i, c in enumerate(row)])
-            for where, row in rows
-        ]
-        cells = {}
     advice = "Write it without a thousands separator, or with a fourth decimal."
     mark = numerals.decimal_mark(cells, separator, cells.__getitem__, advice)
 

@@ -48,14 +48,12 @@ class Devices:
         return self.daily_swing[clients] * np.minimum(mean, 1 - mean)
 
 
-def build_devices(
-    settings: ParticipationSettings, client_ids: Sequence[str], reading_version: int = 2
-) -> Devices:
+def build_devices(settings: ParticipationSettings, client_ids: Sequence[str]) -> Devices:
     """Returns each client's device. What the user's file leaves out is simulated."""
     ids = [str(client_id) for client_id in client_ids]
     given = {}
     if settings.devices != SIMULATED:
-        given = read_device_file(Path(settings.devices), ids, reading_version)
+        given = read_device_file(Path(settings.devices), ids)
 
     def column(name: str, simulated: np.ndarray | float) -> np.ndarray:
         cells = given.get(name, np.full(len(ids), np.nan))

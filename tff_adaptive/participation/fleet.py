@@ -69,7 +69,6 @@ class Fleet:
         settings: ParticipationSettings,
         client_ids: Sequence[str],
         work: Work,
-        reading_version: int = 2,
     ) -> None:
         self.size = len(client_ids)
         self.report_chance, self.dropout_chance, self.start_chance = 1.0, 0.0, 1.0
@@ -79,7 +78,7 @@ class Fleet:
         self._seconds = np.broadcast_to(0.0, self.size)
         if settings.ideal or not self.size:
             return
-        self._devices = devices = build_devices(settings, client_ids, reading_version)
+        self._devices = devices = build_devices(settings, client_ids)
         self._seconds = (
             work.download_bytes / (devices.download_mbps * _BYTES_PER_MEGABIT)
             + work.examples / devices.examples_per_second

@@ -1,5 +1,6 @@
 """The cost of Gaussian releases over all units: columns' means before training, metrics after."""
 
+import functools
 import math
 
 import dp_accounting
@@ -55,6 +56,7 @@ def share_taken(plan: PlanSettings, neighbours: Neighbours, spent: float | None)
     return min(1.0, (_noise_for_whole_budget(spent, plan.delta) / noise) ** 2)
 
 
+@functools.lru_cache
 def _noise_for_whole_budget(epsilon: float, delta: float) -> float:
     def spent(noise: float) -> float:
         return Accountant(delta).epsilon(Charge((dp_accounting.GaussianDpEvent(noise),)))

@@ -19,6 +19,10 @@ class Reason(enum.Enum):
         "its clients are made up, so epsilon is for no real person",
         "train on your own --data without --partition and --num_clients",
     )
+    EXACT_SCHEMA = (
+        "its classes and columns were taken from the data without noise",
+        "leave out --schema=exact",
+    )
     UNSAFE_START = (
         "it starts from a model that is not safe to share",
         "start without --initial_model",

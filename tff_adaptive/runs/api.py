@@ -2,21 +2,21 @@
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tff_adaptive.config.config import Config
-from tff_adaptive.config.inputs import initial_record
+from tff_adaptive.config.inputs import initial_schema
 from tff_adaptive.config.resolve import resolve
 from tff_adaptive.console import Console
-from tff_adaptive.data.load import load_population
+from tff_adaptive.data.load import load_source
 from tff_adaptive.data.population import Population
 from tff_adaptive.data.settings import DataSettings
+from tff_adaptive.data.source import Source
 from tff_adaptive.errors import UserError
 from tff_adaptive.learning.algorithm import Algorithm
-from tff_adaptive.problems import warn
-from tff_adaptive.runs.prediction import columns_of
 from tff_adaptive.store import folder
 from tff_adaptive.user_code import FROM_PYTHON, name_of
 
@@ -52,18 +52,19 @@ def train(
       callback: Called after each round with its line of `metrics.jsonl`. It may raise
         `KeyboardInterrupt`, which saves the run for resuming.
       verbose: Whether to print the guarantee and the progress.
-      **flags: Any flag, by its name. `data` may also be a `Population`, `algorithm` an
-        `Algorithm`, and `model` a `function(input_shape, num_classes)`.
+      **flags: Any flag, by its name. `data` may also be a data frame, a mapping of columns, a
+        tuple `(x, y)` or `(x, y, client_ids)`, `ClientData` or a `Population`. `algorithm` may be
+        an `Algorithm`, and `model` a `function(input_shape, num_classes)`.
 
     Raises:
       ValueError: For a setting, file or model that cannot be used.
     """
     flags |= {name: value for name, value in [("loss", loss), ("metrics", metrics)] if value}
-    return train_with(population_of, flags, typed=flags, callback=callback, verbose=verbose)
+    return train_with(load_source, flags, typed=flags, callback=callback, verbose=verbose)
 
 
 def train_with(
-    load: Callable[[DataSettings], Population],
+    load: Callable[[DataSettings], Source],
     flags: Mapping[str, Any],
     *,
     typed: Mapping[str, Any] | None = None,
@@ -80,7 +81,7 @@ def train_with(
     With `known_to_save`, the model is not saved once before training to see that it can be.
     `is_trial` says that a sweep chose the seed.
     """
-    given, population, objects = without_objects(flags)
+    given, data, objects = without_objects(flags)
     # A resumed run is checked against its stored settings, not against the defaults.
     run_flags = {name: value for name, value in given.items() if name in ("resume", "output_dir")}
     config = Config.from_flags(run_flags if given.get("resume") else given)
@@ -90,7 +91,8 @@ def train_with(
         record = stack.enter_context(folder.claim(path, config.run.resume))
         if record is None and config.run.resume:
             console.say(f"{path} holds no run yet, so one starts from the beginning.")
-        config, population = resolve(given, loader(load, population), record)
+        given = given if record else with_flags_of(data, given)
+        config, source = resolve(given, loader(load, data), record)
 
         # TensorFlow takes seconds to load, so every mistake that can be is caught above.
         from tff_adaptive.runs import messages, setup
@@ -100,7 +102,8 @@ def train_with(
 
         after_imports()
         prepare(config.runtime)
-        ready = setup.set_up(config, population, setup.Code(**objects, is_trial=is_trial), record)
+        ready = setup.set_up(config, source, setup.Code(**objects, is_trial=is_trial), record)
+        del source  # Its rows take as much memory as the population.
         warnings = messages.unused_flags(ready, flags if typed is None else typed)
         for line in (*warnings, *messages.introduction(ready, path)):
             console.say(line)
@@ -115,47 +118,52 @@ def train_with(
     return Result(summary, path, ready.model)
 
 
-def loader(
-    load: Callable[[DataSettings], Population], population: Population | None
-) -> Callable[[Config], Population]:
-    """Returns what `resolve` takes, for a `population` from Python or else for `--data`."""
-    return lambda config: _load_for_model(load, config) if population is None else population
+def loader(load: Callable[[DataSettings], Source], data: Any) -> Callable[[Config], Source]:
+    """Returns what `resolve` takes, for `data` from Python or else for `--data`."""
 
-
-def _load_for_model(load: Callable[[DataSettings], Population], config: Config) -> Population:
-    """Loads the data with the columns of `--initial_model`, if there is one, in their order."""
-    record = initial_record(config)
-    if record is None or config.data.reading_version == 1:
-        return load(config.data)
-    columns = columns_of(record) | {"vocabulary": ()}
-    if columns["feature_names"] or columns["categorical"]:
-        return population_of(config.data, **columns)
-    population = load(config.data)
-    if not record.reading and len(record.input_shape) == 3 and not population.has_images:
-        warn(
-            "The initial model was trained on images, and this data is read as features. "
-            "--reading_version=1 reads it as the model's own run did."
+    def read(config: Config) -> Source:
+        earlier, settings, own = initial_schema(config), config.data, data
+        if isinstance(data, Population):
+            assert data.origin is not None
+            own, source = data.origin
+            settings = dataclasses.replace(source.settings, **_changed(settings))
+            if earlier is None and settings == dataclasses.replace(
+                source.settings, data=FROM_PYTHON
+            ):
+                return source
+        return (
+            load(settings)
+            if own is None and earlier is None
+            else load_source(settings, earlier, own)
         )
-    return population
+
+    return read
 
 
-def population_of(settings: DataSettings, **options: Any) -> Population:
-    """Loads the data that the settings name."""
-    if settings.data == FROM_PYTHON:
-        raise UserError("This run was given its data from Python. Give the same again as --data.")
-    return load_population(settings, **options)
+def _changed(settings: DataSettings) -> dict[str, Any]:
+    return {name: v for name, v in vars(settings).items() if v != getattr(DataSettings, name)}
 
 
-def without_objects(
-    flags: Mapping[str, Any],
-) -> tuple[dict[str, Any], Population | None, dict[str, Any]]:
+def with_flags_of(data: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds the data flags that a `Population` was made with, so that the run states them."""
+    if not (isinstance(data, Population) and data.origin):
+        return dict(given)
+    return _changed(data.origin[1].settings) | dict(given)
+
+
+def without_objects(flags: Mapping[str, Any]) -> tuple[dict[str, Any], Any, dict[str, Any]]:
     """Takes Python objects out of the flags. Returns the rest, the data, and `Code`'s fields."""
-    given, population, objects = dict(flags), None, {}
-    if isinstance(given.get("data"), Population):
-        population, given["data"] = given["data"], FROM_PYTHON
-        if given.setdefault("task", population.task) != population.task:
+    given, data, objects = dict(flags), None, {}
+    if not isinstance(given.get("data"), str | os.PathLike | None):
+        data, given["data"] = given["data"], FROM_PYTHON
+    if isinstance(data, Population):
+        if data.origin is None:
             raise UserError(
-                f"task={given['task']!r} was given with a Population made for {population.task}. "
+                "Make a Population with from_arrays or from_client_data, and keep it so."
+            )
+        if given.setdefault("task", data.task) != data.task:
+            raise UserError(
+                f"task={given['task']!r} was given with a Population made for {data.task}. "
                 f"Make it with task={given['task']!r}."
             )
     if hasattr(given.get("model"), "layers"):
@@ -183,4 +191,4 @@ def without_objects(
         objects["metrics"] = [metric for metric in metrics if not isinstance(metric, str)]
         if names := [metric for metric in metrics if isinstance(metric, str)]:
             given["metrics"] = names
-    return given, population, objects
+    return given, data, objects

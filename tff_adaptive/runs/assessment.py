@@ -1,6 +1,5 @@
 """A finished model's metrics: pooled, by client, and as its task breaks them down."""
 
-import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tff_adaptive.data.population import Clients, Population
+from tff_adaptive.data.preprocessing import encoding
 from tff_adaptive.errors import UserError
 from tff_adaptive.evaluation import by_client
 from tff_adaptive.evaluation.evaluator import Evaluator, on_arrays, spread_over_clients
@@ -16,15 +16,13 @@ from tff_adaptive.evaluation.settings import PersonalizationSettings
 from tff_adaptive.models import loading
 from tff_adaptive.models.fresh import fresh_weights
 from tff_adaptive.models.settings import AUTO
-from tff_adaptive.preprocessing.encoding import Encoding
 from tff_adaptive.problems import warn
-from tff_adaptive.runs.starting_model import load_model, stored_task, task_of
+from tff_adaptive.runs.starting_model import trained_model
 from tff_adaptive.store import layout, logs
 from tff_adaptive.store.record import read_record
-from tff_adaptive.tables.names import listed
 from tff_adaptive.tasks.objectives import loss_for
 from tff_adaptive.tasks.task import Task
-from tff_adaptive.tasks.wiring import WiredModel, wire
+from tff_adaptive.tasks.wiring import WiredModel
 
 
 def assess(
@@ -40,22 +38,11 @@ def assess(
     `spec` is a `--model` value that builds the layers, if the file's own will not do. Returns the
     report, and the same as lines for a terminal.
     """
-    record = read_record(file)
-    population = Encoding.from_json(record.encoding if record else None).applied(population)
-    shape, columns = population.input_shape, population.feature_names
-    if record and record.input_shape != shape:
-        raise UserError(
-            f"The model takes examples of shape {record.input_shape}, and --data has "
-            f"{shape}. See --image_shape."
-        )
-    task = stored_task(record) if record else task_of(population)
+    schema = population.schema
+    population = encoding.encoded(population, schema)
     clients = _split(population, split)
-    if population.task != task.name:
-        raise UserError(f"The model is for --task={task.name}, not {population.task}.")
-    if population.class_names != task.names:
-        clients = _renumbered(clients, population.class_names, task.names)
-    builder = None if spec == AUTO else loading.find_builder(spec, task, shape)
-    model = wire(load_model(file, builder, task, shape, columns), task, shape, columns)
+    model, builder = trained_model(file, schema, spec)
+    task, shape = model.task, model.input_shape
     scores = Evaluator(model, loss_for(task, None, shape))(clients.x, clients.y)
 
     report = {
@@ -69,9 +56,7 @@ def assess(
     }
     own = None
     if personal.personalize:
-        train = population.train
-        if population.class_names != task.names:
-            train = _renumbered(train, population.class_names, task.names)
+        train, record = population.train, read_record(file)
         own = _personalized(
             model, record.model if record else AUTO, builder, train, clients, personal
         )
@@ -135,33 +120,3 @@ def _joined(splits: list[Clients]) -> Clients:
     ids, sizes = np.unique(owners, return_counts=True)
     x, y = (np.concatenate([getattr(split, name) for split in splits])[order] for name in "xy")
     return Clients(x, y, np.concatenate([[0], np.cumsum(sizes)]), ids)
-
-
-def _renumbered(clients: Clients, names: tuple[str, ...], wanted: tuple[str, ...]) -> Clients:
-    """Matches classes by name, since other data may number them differently or lack some."""
-    if clients.y.ndim > 1:
-        return dataclasses.replace(clients, y=_targets_by_name(clients.y, names, wanted))
-    number = {name: position for position, name in enumerate(wanted)}
-    unknown = [names[label] for label in np.unique(clients.y) if names[label] not in number]
-    if unknown:
-        raise UserError(
-            f"--data has {len(unknown)} classes that the model was not trained on, such as "
-            f"{unknown[0]!r}. The model's are {', '.join(wanted[:10])}"
-            f"{', ...' if len(wanted) > 10 else ''}. See --classes."
-        )
-    table = np.array([number.get(name, -1) for name in names], np.int32)
-    return dataclasses.replace(clients, y=table[clients.y])
-
-
-def _targets_by_name(y: np.ndarray, names: tuple[str, ...], wanted: tuple[str, ...]) -> np.ndarray:
-    """A lone target may have any name. A label that no example has may be missing."""
-    if len(names) == len(wanted) == 1:
-        return y
-    lacking = set(wanted) - set(names)
-    if set(names) - set(wanted) or (lacking and not np.isin(y, (0, 1)).all()):
-        raise UserError(
-            f"--data has the targets {listed(names)}, and the model {listed(wanted)}. See "
-            "--label_column."
-        )
-    zeros = np.zeros(len(y), y.dtype)
-    return np.stack([zeros if n in lacking else y[:, names.index(n)] for n in wanted], axis=1)

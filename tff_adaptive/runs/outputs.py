@@ -67,13 +67,7 @@ def write_model(path: Path, setup: Setup, rounds: int, old_noise_rounds: int = 0
     own_plan = plan.describe(rounds) | {OLD_NOISE_ROUNDS: old_noise_rounds}
     made = ModelRecord(
         model=setup.start.spec,
-        task=setup.task.name,
-        input_shape=population.input_shape,
-        class_names=population.class_names,
-        feature_names=setup.prepared.feature_names,
-        reading=population.reading,
-        encoding=setup.prepared.encoding.as_json(),
-        vocabulary=population.vocabulary,
+        schema=setup.prepared.schema,
         finished=rounds == plan.rounds,
         privacy_plans=(*(record.earlier_plans or lineage.plans), own_plan),
         not_safe_because=reasons,

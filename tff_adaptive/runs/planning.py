@@ -77,7 +77,7 @@ def make_schedule(
         examples=examples, download_bytes=download.trainable_bytes, upload_bytes=update_bytes
     )
     ids = population.train.ids.tolist()
-    fleet = Fleet(config.participation, ids, work, config.data.reading_version)
+    fleet = Fleet(config.participation, ids, work)
     chances = _coarse_chances(fleet)
     drafted = draft(**chances)
     secure = mask_bounds(drafted) if drafted.secure_aggregation else None

@@ -1,190 +1,334 @@
-"""Prepares a run's data for its model, and says what that costs in privacy."""
+"""Settles a run's schema, applies it to the data, and says what that costs in privacy.
+
+The cost is fixed first, from the number of units, the header and the settings. Then one release
+gives whatever was not declared.
+"""
 
 import dataclasses
+import functools
 import json
 import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from tff_adaptive.config.config import DEFAULT_COHORT, Config
-from tff_adaptive.config.inputs import initial_record, is_scaled
-from tff_adaptive.data.inputs import UNSCALED_NOTE
+from tff_adaptive.config.inputs import initial_schema, scales_privately
+from tff_adaptive.data import classes, labels, naming, settle
 from tff_adaptive.data.population import Population
+from tff_adaptive.data.preprocessing import fitting
+from tff_adaptive.data.preprocessing.encoding import encoded, has_gaps
+from tff_adaptive.data.release import Release
+from tff_adaptive.data.schema import Schema
+from tff_adaptive.data.source import Source
 from tff_adaptive.errors import UserError
-from tff_adaptive.preprocessing import fitting
-from tff_adaptive.preprocessing.encoding import Encoding, has_gaps, is_table
-from tff_adaptive.preprocessing.release import Release
+from tff_adaptive.privacy import normal, preprocessing
+from tff_adaptive.privacy.plan import PrivacyPlan
 from tff_adaptive.problems import warn
-from tff_adaptive.runs import exposure
-from tff_adaptive.store import folder
 from tff_adaptive.tables.names import listed
 
-_SHARE_OF_DELTA = 0.1
+_SHARE_OF_DELTA, _MOST_OF_BUDGET = 0.1, 0.55
 # Without a budget, the share is one of what the noise would spend in this many rounds.
 _NOMINAL_ROUNDS, _LARGEST_EPSILON = 100, 100.0
-_OF_COLUMNS = ("gap_markers", "categories")
+_DECLARE = "Declare what is public with --schema=FILE, after `dataset.py schema DATA FILE`."
+_BASES = {
+    "declared": "The schema, which says how raw data becomes the model's inputs, was declared "
+    "public.",
+    "noised": "Whatever the flags did not declare of the schema (classes, columns' kinds, images' "
+    "scale, splits) was found with noise, within epsilon. Only the data's structure is taken as "
+    "public: its header, its arrays' names, the shape of one example, its encoding and separator.",
+    "exact": "The schema was taken from the data without noise, so the classes and the columns' "
+    "kinds are outside the guarantee.",
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Prepared:
-    """A run's encoding.
+    """A run's complete schema, and its data before a table is encoded.
 
     Attributes:
-      feature_names: The data's own columns, if it names them.
-      charge: The privacy plan's keywords that pay for it.
+      charge: The privacy plan's keywords that pay for the schema.
       unused_flags: Why each flag had no effect, for those that had none.
     """
 
-    encoding: Encoding
-    feature_names: tuple[str, ...]
+    schema: Schema
+    raw: Population
     notes: tuple[str, ...] = ()
     charge: Mapping[str, float] = dataclasses.field(default_factory=dict)
     unused_flags: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
-    def as_json(self) -> dict[str, Any] | None:
+    def as_json(self) -> dict[str, Any]:
         """Returns what a resumed run takes in place of a second release."""
-        encoding = self.encoding.as_json()
-        return encoding and {"encoding": encoding, "notes": self.notes}
+        return {"schema": self.schema.to_json(), "notes": self.notes}
 
     def fingerprint(self) -> dict[str, str]:
         """Returns what the run's keys mix in, since other inputs give other updates."""
-        encoding = self.encoding.as_json()
-        return {"encoding": json.dumps(encoding)} if encoding else {}
+        schema = self.schema
+        scaled: list[Any] = [schema.input_names, schema.target_offset, schema.target_scale]
+        scaled += [[(column.centre, column.spread, column.limit) for column in schema.columns]]
+        return {"encoding": json.dumps(scaled)}
 
-    def applied(self, population: Population) -> Population:
+    def applied(self) -> Population:
         """Returns the population as the model gets it."""
-        if has_gaps(population.train.x) and not self.encoding.marks_gaps:
+        if has_gaps(self.raw.train.x) and not self.schema.marks_gaps:
             warn(
                 "The table has gaps, which the model gets as 0, after any --feature_offset. To let "
                 "it tell them from values, give --gap_markers=all."
             )
-        encoded = self.encoding.applied(population)
-        scaled = any(column.limit for column in self.encoding.columns)
-        notes = [note for note in population.notes if not (scaled and note == UNSCALED_NOTE)]
-        if encoded is population and not self.notes:
-            return population  # What is cached for it stays valid.
-        return dataclasses.replace(encoded, notes=(*notes, *self.notes))
+        return encoded(self.raw, self.schema)
 
 
-def prepare(
-    config: Config, population: Population, secret: bytes, record: folder.Record | None
-) -> Prepared:
-    """Learns what the encoding needs from the training clients, unless the run has done so."""
-    if record is not None:
-        stored = record.preprocessing or {}
-        encoding, said = Encoding.from_json(stored.get("encoding")), stored.get("notes", ())
-        return Prepared(encoding, population.feature_names, tuple(said))
-    if config.privacy.is_private:
-        exposure.warn_of_lone_names(population)
-    inherited = _inherited(config, population)
-    scaling = is_scaled(config, population)
-    unknowns = fitting.to_learn(population, config.preprocessing, scaling, inherited)
-    unused = _unused_flags(population, unknowns, inherited is not None)
-    notes = ["The inputs are prepared as the initial model's were."] * bool(
-        inherited and inherited.columns
-    )
-    if unknowns.is_empty:
-        return Prepared(unknowns.known, population.feature_names, tuple(notes), {}, unused)
-    _check_can_be_charged(config, unknowns)
-
-    noise, shares, charge = 0.0, (0.5, 0.5), {}
-    delta = (
-        _SHARE_OF_DELTA
-        * config.privacy.delta_for(len(population.train))
-        * bool(unknowns.categorical)
-    )
-    if config.privacy.is_private:
-        if population.simulated_clients and not (
-            config.data.client_column or config.data.partition
-        ):
-            exposure.check_categories(population, unknowns.categorical)
-        noise, shares = _noise_and_shares(config, len(population.train), unknowns)
-        charge = {"preprocessing_noise_multiplier": noise, "preprocessing_delta": delta}
-    # Two runs with one seed draw the same noise only where they add it to the same sums.
-    scope = json.dumps([population.sha256, dataclasses.asdict(unknowns), noise, shares, delta])
-    whole = Release(noise, secret, ("preprocessing", scope))
-    names = "scales", "categories"
-    # A part with no share has nothing to release.
-    parts = [whole.part(name, share or 1) for name, share in zip(names, shares, strict=True)]
-    encoding, said = fitting.learn(unknowns, population, parts[0], parts[1], delta)
-    return Prepared(encoding, population.feature_names, (*notes, *said), charge, unused)
+def resumed(source: Source, stored: Mapping[str, Any]) -> Prepared:
+    """Applies the schema that a run has stored. Where it has only a part, the data has the rest."""
+    fields = stored["schema"]
+    if "form" not in fields:
+        fields = source.exact_schema().to_json() | fields
+    schema = Schema.from_json(json.loads(json.dumps(fields)), "The run's schema")
+    return Prepared(schema, Population.of(source, schema), tuple(stored["notes"]))
 
 
-def _inherited(config: Config, population: Population) -> Encoding | None:
-    """An initial model keeps the inputs that it took, and the scales of targets that it keeps."""
-    record = initial_record(config)
-    if record is None:
-        return None
-    encoding = Encoding.from_json(record.encoding)
-    if (record.task, record.class_names) == ("regression", population.class_names):
-        count = population.num_classes * (population.task == "regression")
-        offset, scale = encoding.target_offset or (0.0,) * count, encoding.target_scale
-        return dataclasses.replace(
-            encoding, target_offset=offset[:count], target_scale=(scale or (1.0,) * count)[:count]
+def prepare(config: Config, source: Source, secret: bytes) -> Prepared:
+    """Settles a new run's schema."""
+    privacy, earlier = config.privacy, initial_schema(config)
+    given = source.given(earlier, tuple(config.preprocessing.lists))
+    scaling, is_inherited = scales_privately(config), earlier is not None
+    can_release = privacy.trusts_server or config.data.privacy_unit != "client"
+    known = None
+    if privacy.is_private:
+        source.check_units()
+    if not privacy.is_private or source.is_exact:
+        known = source.exact_schema(given)
+    elif not can_release:
+        known = _assumed(config, source, given)
+
+    def completed(schema: Schema) -> tuple[Schema, fitting.Unknowns]:
+        schema = _with_earlier_targets(schema, earlier)
+        schema = fitting.with_flags(schema, config.preprocessing, scaling, is_inherited)
+        return schema, fitting.Unknowns.of(schema, scaling, is_inherited)
+
+    # The categories of a public benchmark are part of its exact schema.
+    are_public = source.is_public or not privacy.is_private
+    expected = completed(known)[1] if known else _expected(config, given, scaling)
+    if are_public:
+        expected = dataclasses.replace(expected, categorical=())
+    if not (can_release or expected.is_empty or not privacy.is_private):
+        raise _untrusted(config, known, expected)
+    budget = _Budget.of(config, source, None if known else given, expected, secret)
+
+    schema = known or settle.settle(given, budget.parts)
+    schema = dataclasses.replace(schema, placeholders=privacy.is_private)
+    raw = Population.of(source, schema)
+    schema, unknowns = completed(schema)
+    of_scales, of_categories = budget.for_encoding(raw, unknowns, are_public)
+    schema, on_scales = fitting.with_scales(schema, unknowns, raw, of_scales)
+    schema, on_categories = fitting.with_categories(schema, unknowns, raw, of_categories)
+    if privacy.is_private:
+        is_learned = bool(unknowns.categorical) and not are_public
+        _check_size_is_public(config, source, schema, None if known else given, is_learned)
+
+    notes = [_BASES[schema.basis]] * privacy.is_private + on_scales + on_categories
+    if is_inherited and schema.columns:
+        notes.append("The inputs are prepared as the initial model's were.")
+    elif schema.form in ("table", "array") and not _is_scaled(schema):
+        notes.append(
+            "Features are used unscaled. If they are far from -1 to 1, give public constants with "
+            "--feature_offset and --feature_scale."
         )
-    return dataclasses.replace(encoding, target_offset=(), target_scale=())
+    unused = _unused_flags(schema, unknowns, is_inherited, bool(budget.charge))
+    return Prepared(schema, raw, tuple(notes), budget.charge, unused)
 
 
-def _unused_flags(
-    population: Population, unknowns: fitting.Unknowns, is_inherited: bool
-) -> dict[str, str]:
-    unused = {}
-    if unknowns.is_empty:
-        unused["preprocessing_share"] = "where nothing is learned from the data before training"
-    if is_inherited or not is_table(population):
-        why = "on data that is not a table"
-        why = "with an --initial_model, which keeps its inputs" if is_inherited else why
-        unused |= dict.fromkeys(_OF_COLUMNS, why)
-        if population.task != "regression" or (is_inherited and not unknowns.targets):
-            unused["feature_scaling"] = why
-    return unused
+def _is_scaled(schema: Schema) -> bool:
+    numbers = [column for column in schema.columns if not column.is_categorical]
+    has_scales = any(column.spread for column in numbers) or (schema.columns and not numbers)
+    return bool(has_scales or schema.feature_offset or schema.feature_scale)
 
 
-def _check_can_be_charged(config: Config, unknowns: fitting.Unknowns) -> None:
-    names = listed([unknowns.known.columns[i].name for i in unknowns.categorical], 100)
-    if not config.privacy.trusts_server:
-        advice = [f"list the categories of {names} with --categories"] * bool(names)
-        advice += [
-            "give --feature_scaling=none, with public constants in --feature_offset and "
-            "--feature_scale"
-        ] * bool(unknowns.weights)
+def _with_earlier_targets(schema: Schema, earlier: Schema | None) -> Schema:
+    """An initial model keeps the scales of the targets that it keeps."""
+    if not earlier or (earlier.task, earlier.classes) != ("regression", schema.classes):
+        return schema
+    offset = earlier.target_offset or (0.0,) * len(schema.classes)
+    scale = earlier.target_scale or (1.0,) * len(schema.classes)
+    return dataclasses.replace(schema, target_offset=offset, target_scale=scale)
+
+
+def _expected(config: Config, given: settle.Given, scaling: bool) -> fitting.Unknowns:
+    """Returns what may be left to learn, as far as the header and the flags tell."""
+    rows, flags = given.rows, config.preprocessing
+    columns = 0 if given.earlier else given.columns
+    targets = 0
+    if (
+        scaling
+        and config.data.task == "regression"
+        and not (flags.target_offset or flags.target_scale)
+    ):
+        targets = len(labels.column_names(rows, "regression"))
+    words = not rows.is_packed or bool(config.data.categorical_columns)
+    return fitting.Unknowns.expected(
+        columns, scaling, words and columns > len(flags.lists), targets
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Budget:
+    """One release, and its parts that come before the scales and the categories.
+
+    Attributes:
+      whole_noise: The deviation on a total of a release that would spend all of epsilon.
+      delta_left: The share of the release's delta that those parts leave.
+    """
+
+    release: Release
+    parts: Mapping[str, Release] = dataclasses.field(default_factory=dict)
+    whole_noise: float = 0.0
+    delta_left: float = 1.0
+
+    @staticmethod
+    def of(
+        config: Config,
+        source: Source,
+        given: settle.Given | None,
+        expected: fitting.Unknowns,
+        secret: bytes,
+    ) -> "_Budget":
+        asked = {name for name, count in given.questions().items() if count} if given else set()
+        if not config.privacy.is_private:
+            return _Budget(Release())
+        if not asked and expected.is_empty:
+            return _Budget(Release(math.inf))
+        units, silos = source.outline.units, None
+        if config.data.privacy_unit != "client" and not config.privacy.trusts_server:
+            silos = source.units.client
+        noise = _noise_for_whole_budget(config, units)
+        whole = noise * math.sqrt(1 if silos is None else source.outline.clients)
+        shares = given.shares(whole) if given else {}
+        total = sum(shares.values()) + sum(expected.shares(whole, units))
+        share = config.preprocessing.preprocessing_share or min(total, _MOST_OF_BUDGET)
+        names = asked & {"keys", "classes"}
+        thresholds = len(names) + bool(expected.categorical)
+        delta = _SHARE_OF_DELTA * config.privacy.delta_for(units) * bool(thresholds)
+        stddev = float(f"{noise / math.sqrt(share):.4g}")
+        release = Release(stddev, delta, secret, add_noise, silos)
+        each = 1 / max(1, thresholds)
+        parts = {n: release.part(n, own / total, each * (n in names)) for n, own in shares.items()}
+        return _Budget(release, parts, whole, each * bool(expected.categorical))
+
+    @property
+    def charge(self) -> dict[str, float]:
+        noise, delta = self.release.stddev, self.release.delta
+        if noise in (0, math.inf):
+            return {}
+        return {"preprocessing_noise_multiplier": noise, "preprocessing_delta": delta}
+
+    def for_encoding(
+        self, population: Population, unknowns: fitting.Unknowns, are_public: bool
+    ) -> tuple[Release, Release]:
+        """Divides what is left between the scales and the categories."""
+        clients = fitting.owners(population)[1]
+        rest = self.release.rest("encoding", self.delta_left)
+        if rest.silos is not None:
+            rest = dataclasses.replace(rest, silos=clients)
+        if are_public:
+            return rest, Release()
+        scales, categories = unknowns.shares(self.whole_noise, len(clients))
+        total = scales + categories or 1
+        return rest.part("scales", scales / total), rest.part("categories", categories / total)
+
+
+def add_noise(total: np.ndarray, stddev: float, key: np.ndarray) -> np.ndarray:
+    """Draws a release's noise as the rounds draw theirs."""
+    unit = normal.standard_normal(total.shape, key)
+    return normal.add_noise(total, stddev, unit).numpy().astype(np.float64)
+
+
+def _noise_for_whole_budget(config: Config, units: int) -> float:
+    privacy, epsilon = config.privacy, None
+    if privacy.noise_multiplier:
+        cohort = min(config.run.clients_per_round or DEFAULT_COHORT, units)
+        epsilon = _nominal_epsilon(units, cohort, privacy.noise_multiplier, privacy.delta)
+    return preprocessing.noise_multiplier_for_share(privacy, 0.25, units, epsilon=epsilon) / 2
+
+
+@functools.lru_cache
+def _nominal_epsilon(units: int, cohort: int, noise: float, delta: float | None) -> float:
+    plan = PrivacyPlan(
+        population=units,
+        clients_per_round=cohort,
+        rounds=_NOMINAL_ROUNDS,
+        noise_multiplier=noise,
+        delta=delta,
+        accountant="rdp",
+    )
+    return min(plan.epsilon_after(_NOMINAL_ROUNDS) or math.inf, _LARGEST_EPSILON)
+
+
+def _assumed(config: Config, source: Source, given: settle.Given) -> Schema:
+    """Returns the schema that the header and the flags give alone, if the data fits it."""
+    exact = source.exact_schema(given)
+    assumed = None if given.questions()["keys"] else settle.inputs(given, {})
+    inputs = ("form", "shape", "columns", "decimal_mark", "date_order", "images")
+    if assumed is None or any(getattr(assumed, name) != getattr(exact, name) for name in inputs):
         raise UserError(
             f"--noise_at={config.privacy.noise_at} does not trust the server, which would have to "
-            f"add the noise to what is learned from the table. Instead, {', and '.join(advice)}."
+            f"find how the inputs are stored. {_DECLARE}"
         )
-    # The categories that are found set the model's size, which must not steer the accounting.
+    return dataclasses.replace(settle.settle(given, {}), basis="declared")
+
+
+def _untrusted(config: Config, schema: Schema | None, unknowns: fitting.Unknowns) -> UserError:
+    names = listed([schema.columns[i].name for i in unknowns.categorical], 100) if schema else ""
+    advice = [f"list the categories of {names} with --categories or --schema"] * bool(names)
+    advice += [
+        "give --feature_scaling=none, with public constants in --feature_offset and --feature_scale"
+    ] * bool(unknowns.weights)
+    return UserError(
+        f"--noise_at={config.privacy.noise_at} does not trust the server, which would have to add "
+        f"the noise to what is learned from the table. Instead, {', and '.join(advice)}."
+    )
+
+
+def _check_size_is_public(
+    config: Config, source: Source, schema: Schema, given: settle.Given | None, is_learned: bool
+) -> None:
+    """Refuses where the accounting would follow a model's size that the release has chosen.
+
+    One outcome can be allowed, since every run that goes on then has the same accounting: columns
+    of numbers or the header's shape, with EMNIST's classes for its images and else two.
+    """
     has_deadlines = config.privacy.secure_aggregation and not config.participation.ideal
-    if names and config.privacy.is_private and (config.run.megabytes or has_deadlines):
+    if not (config.run.megabytes or has_deadlines):
+        return
+    advice, outline = _DECLARE * is_learned, source.outline
+    if given is not None:
+        usual = len(classes.EMNIST_CLASSES) if schema.shape == (28, 28, 1) else 2
+        if given.questions()["classes"] and len(schema.classes) != usual:
+            advice = advice or f"Declare them: --class_names={naming.as_flag_value(schema.classes)}"
+        is_chosen = given.questions()["keys"] > 0 or len(schema.columns) != outline.columns
+        is_chosen |= any(c.is_categorical and not c.categories for c in schema.columns)
+        if is_chosen or (source.rows.format == "pictures" and len(config.data.image_shape) < 3):
+            advice = _DECLARE
+    if advice:
         cause = "--megabytes, the number of rounds"
         if not config.run.megabytes:
             cause = "--devices and --secure_aggregation, the probability of an abandoned round"
         raise UserError(
-            f"With {cause} would depend on which categories are found, which the accounting does "
-            f"not cover. List the categories of {names} with --categories, or leave such flags out."
+            f"With {cause} would depend on the classes, columns or categories that are found, "
+            f"which the accounting does not cover. {advice}"
         )
 
 
-def _noise_and_shares(
-    config: Config, clients: int, unknowns: fitting.Unknowns
-) -> tuple[float, tuple[float, float]]:
-    """Returns the noise multiplier of all preprocessing, and how its budget is divided."""
-    # Accounting takes seconds to import, and a mistake in the flags should not wait for it.
-    from tff_adaptive.privacy import preprocessing
-    from tff_adaptive.privacy.plan import PrivacyPlan
-
-    privacy, epsilon = config.privacy, None
-    if privacy.noise_multiplier:
-        nominal = PrivacyPlan(
-            population=clients,
-            clients_per_round=min(config.run.clients_per_round or DEFAULT_COHORT, clients),
-            rounds=_NOMINAL_ROUNDS,
-            noise_multiplier=privacy.noise_multiplier,
-            delta=privacy.delta,
-            accountant="rdp",
-        )
-        epsilon = min(nominal.epsilon_after(_NOMINAL_ROUNDS) or math.inf, _LARGEST_EPSILON)
-    whole = preprocessing.noise_multiplier_for_share(privacy, 0.25, clients, epsilon=epsilon) / 2
-    for_scales, for_categories = unknowns.shares(whole, clients)
-    total = for_scales + for_categories
-    noise = whole / math.sqrt(config.preprocessing.preprocessing_share or total)
-    return float(f"{noise:.4g}"), (for_scales / total, for_categories / total)
+def _unused_flags(
+    schema: Schema, unknowns: fitting.Unknowns, is_inherited: bool, is_charged: bool
+) -> dict[str, str]:
+    unused = {}
+    if not is_charged:
+        unused["preprocessing_share"] = "where nothing is learned from the data before training"
+    if is_inherited or schema.form != "table":
+        why = "on data that is not a table"
+        why = "with an --initial_model, which keeps its inputs" if is_inherited else why
+        unused |= dict.fromkeys(("gap_markers", "categories"), why)
+        if schema.task != "regression" or (is_inherited and not unknowns.targets):
+            unused["feature_scaling"] = why
+    return unused

@@ -15,6 +15,7 @@ from tff_adaptive.config import defaults, resuming
 from tff_adaptive.config.config import Config
 from tff_adaptive.config.inputs import model_spec
 from tff_adaptive.data.population import Population
+from tff_adaptive.data.source import Source
 from tff_adaptive.errors import UserError
 from tff_adaptive.keras_internals import all_layers
 from tff_adaptive.keys import derive_key
@@ -46,6 +47,7 @@ class Code:
     """What Python callers can give and flags cannot.
 
     Attributes:
+      more_clients: Adds clients to the population, once its schema is settled.
       instrument: Changes the finished algorithm and the feed before the round is composed.
       is_trial: Whether the run is one of a sweep's.
     """
@@ -54,7 +56,10 @@ class Code:
     algorithm: Algorithm | None = None
     loss: Any = None
     metrics: Sequence[Any] = ()
-    instrument: Callable[[Algorithm, ArrayFeed], tuple[Algorithm, ArrayFeed]] | None = None
+    more_clients: Callable[[Population], Population] | None = None
+    instrument: Callable[[Population, Algorithm, ArrayFeed], tuple[Algorithm, ArrayFeed]] | None = (
+        None
+    )
     is_trial: bool = False
 
 
@@ -108,19 +113,25 @@ class Setup:
         return _other_aggregator(self.config, self.own_algorithm) is None
 
 
-def set_up(config: Config, population: Population, code: Code, record: Record | None) -> Setup:
+def set_up(config: Config, source: Source, code: Code, record: Record | None) -> Setup:
     """Builds the model, the plan and the round. With a `record`, checks that they are its run's."""
-    if record is not None:
-        resuming.check_fingerprints(record, {"data": population.sha256}, config)
     secret = _secret(config, record)
     own = code.algorithm or recipes.named_algorithm(config.client)
     if own.aggregator is not None:
         config = config.without_private_aggregator()
-    raw, prepared = population, preparation.prepare(config, population, secret, record)
-    population = prepared.applied(raw)
-    chosen = dataclasses.replace(config.model, model=model_spec(config, raw))
+    if record is None:
+        prepared = preparation.prepare(config, source, secret)
+    else:
+        prepared = preparation.resumed(source, record.preprocessing)
+        resuming.check_fingerprints(record, {"data": prepared.raw.sha256}, config)
+    raw, schema, population = prepared.raw, prepared.schema, prepared.applied()
+    if code.more_clients is not None:
+        population = code.more_clients(population)
+    has_categories = any(column.is_categorical for column in schema.columns)
+    spec = model_spec(config, schema.form == "table", has_categories)
+    chosen = dataclasses.replace(config.model, model=spec)
     with loading.seeded(derive_key(secret, "initial weights")):
-        start = starting_model(chosen, population, code.builder, prepared.encoding)
+        start = starting_model(chosen, schema, code.builder)
 
     model, task, shape = start.wired.keras, start.wired.task, population.input_shape
     _check_weight_types(model, config, own)
@@ -196,7 +207,7 @@ def set_up(config: Config, population: Population, code: Code, record: Record | 
             earlier_plans=earlier,
             not_safe_because=[reason.name for reason in reasons],
         )
-    notes = (*population.notes, *start.notes, *_notes(model, own, graphs, record))
+    notes = (*population.notes, *prepared.notes, *start.notes, *_notes(model, own, graphs, record))
     features = trace.extractor and FrozenFeatures(trace.extractor, population, config.runtime)
     return Setup(
         config=config,
@@ -251,7 +262,7 @@ def _process(
                 f"The audit's canaries cannot stand for the second sum of --algorithm="
                 f"{client.algorithm}. It has the same clip and noise as any other, so audit fedavg."
             )
-        algorithm, feed = code.instrument(algorithm, feed)
+        algorithm, feed = code.instrument(population, algorithm, feed)
     return build_learning_process(
         trace.model_fn,
         algorithm,
@@ -271,6 +282,9 @@ def _not_safe_because(
         Reason.SEED: config.run.seed is not None and not code.is_trial,
         Reason.TRIAL: code.is_trial,
         Reason.SIMULATED_CLIENTS: population.simulated_clients,
+        Reason.EXACT_SCHEMA: population.schema.basis == "exact"
+        and config.privacy.is_private
+        and not population.simulated_clients,
         Reason.UNSAFE_START: not start.is_safe,
         Reason.UNKNOWN_START: is_unknown and config.model.starts_from_these_clients,
     }

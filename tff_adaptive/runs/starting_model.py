@@ -7,14 +7,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from tff_adaptive.data.population import Population
+from tff_adaptive.data.schema import Schema
 from tff_adaptive.errors import UserError
 from tff_adaptive.models import architectures, loading, storage, warm_start
 from tff_adaptive.models.settings import ADDITIVE, AUTO, ModelSettings
-from tff_adaptive.preprocessing.encoding import Encoding
 from tff_adaptive.store import layout
 from tff_adaptive.store.lineage import Lineage
-from tff_adaptive.store.record import ModelRecord, read_record
+from tff_adaptive.store.record import read_record
 from tff_adaptive.tasks.choice import TASKS
 from tff_adaptive.tasks.regression import Regression
 from tff_adaptive.tasks.task import Task
@@ -31,40 +30,36 @@ class StartingModel:
     notes: tuple[str, ...] = ()
 
 
-def task_of(population: Population, encoding: Encoding | None = None) -> Task:
-    """Returns the task that a population was read for."""
-    return _task(population.task, population.class_names, population.vocabulary, encoding)
+def task_of(schema: Schema) -> Task:
+    """Returns the task that a schema is for."""
+    if schema.target_scale:
+        return Regression(schema.classes, schema.target_offset, schema.target_scale)
+    return TASKS[schema.task](schema.outputs, vocabulary=schema.vocabulary)
 
 
-def stored_task(record: ModelRecord) -> Task:
-    """Returns the task of a saved model."""
-    encoding = Encoding.from_json(record.encoding)
-    return _task(record.task, record.class_names, record.vocabulary, encoding)
-
-
-def _task(
-    name: str, names: tuple[str, ...], vocabulary: tuple[str, ...], encoding: Encoding | None
-) -> Task:
-    if encoding and encoding.target_scale:
-        return Regression(names, encoding.target_offset, encoding.target_scale)
-    return TASKS[name](names, vocabulary=vocabulary)
+def trained_model(
+    file: Path, schema: Schema, model: Any
+) -> tuple[WiredModel, loading.Builder | None]:
+    """Returns a saved model, and the function that `model`, a `--model` value, is or names."""
+    data = task, shape, _ = task_of(schema), schema.input_shape, schema.input_names
+    builder = model if callable(model) else None
+    if builder is None and model != AUTO:
+        builder = loading.find_builder(model, task, shape)
+    return wire(load_model(file, builder, *data), *data), builder
 
 
 def starting_model(
-    settings: ModelSettings,
-    population: Population,
-    builder: loading.Builder | None,
-    encoding: Encoding | None = None,
+    settings: ModelSettings, schema: Schema, builder: loading.Builder | None
 ) -> StartingModel:
     """Builds `--model` (or `builder`) and loads `--initial_model` into it."""
-    task, shape, spec = task_of(population, encoding), population.input_shape, settings.model
-    data = task, shape, population.feature_names
+    task, shape, spec = task_of(schema), schema.input_shape, settings.model
+    data = task, shape, schema.input_names
     if settings.initial_model is None:
         builder = builder or loading.find_builder(spec, task, shape)
         if (
             builder is architectures.uncentred_mlp
             and spec in (AUTO, "mlp")
-            and population.has_images
+            and schema.form == "images"
         ):
             in_colour = spec == AUTO and shape[2] == 3 and min(shape[:2]) >= 8
             builder = architectures.colour_cnn if in_colour else architectures.centred_mlp
@@ -79,7 +74,7 @@ def starting_model(
     source = load_model(path, builder, *data)
     if builder is architectures.uncentred_mlp and architectures.centres_pixels(source):
         builder = architectures.centred_mlp  # Copied weights must get the inputs that they learned.
-    earlier = stored_task(record) if record else task
+    earlier = task_of(record.schema) if record else task
     if earlier.vocabulary != task.vocabulary:
         raise UserError(
             f"--initial_model={settings.initial_model} and this data do not have the same "
@@ -142,8 +137,8 @@ def load_model(
     """
     record = read_record(path)
     if record:
-        task, input_shape = stored_task(record), record.input_shape
-        columns = Encoding.from_json(record.encoding).input_names or record.feature_names
+        schema = record.schema
+        task, input_shape, columns = task_of(schema), schema.input_shape, schema.input_names
     try:
         return storage.load(path, builder)
     except UserError:

@@ -41,7 +41,7 @@ class Record:
       fingerprints: Hashes of the data, model, algorithm and devices, by the flag that names each.
       rounds_calibrated, budget: What `noise_multiplier` was first chosen for.
       design: The plan's other keywords that were chosen with it, such as the strategy.
-      preprocessing: What was learned from the data before round 1, so that it is released once.
+      preprocessing: The schema and the notes on it, so that it is released once.
       earlier_plans: The runs on these clients that made the initial model.
       not_safe_because: The names of the `sharing.Reason`s that hold for its model.
     """
@@ -58,7 +58,7 @@ class Record:
     not_safe_because: list[str]
     first_weights: str | None = None
     design: dict[str, Any] = dataclasses.field(default_factory=dict)
-    preprocessing: dict[str, Any] | None = None
+    preprocessing: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 def new_folder(parent: Path) -> Path:

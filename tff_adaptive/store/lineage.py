@@ -63,7 +63,7 @@ class Division:
 
     def __init__(self, population: Population, settings: DataSettings) -> None:
         splits = [split for split in population.splits.values() if len(split)]
-        self.train_ids = population.train.ids
+        self.train_ids, self.client_column = population.train.ids, population.schema.client_column
         if population not in _HASHES:
             _HASHES[population] = np.concatenate(
                 [ordering.input_hashes(split.x, population.categories) for split in splits]
@@ -84,7 +84,7 @@ class Division:
             simulated=population.simulated_clients,
             marks=list(zip(marked.tolist(), names.tolist(), strict=True)),
             examples=hex(int(sums.sum())),
-            clients=hashlib.sha256(np.sort(sums).tobytes()).hexdigest(),
+            clients=hashlib.sha256(np.sort(sums[sums > 0]).tobytes()).hexdigest(),
             source=None if settings.data == FROM_PYTHON else settings.data,
             client_column=settings.client_column,
             data_sha256=population.sha256,
@@ -146,7 +146,7 @@ class Lineage:
       any_simulated: Whether any of them had simulated clients.
       from_elsewhere: Whether the weights go back to a Keras file that no run of ours wrote.
       is_safe: Whether the last of them called its model safe to share.
-      reading: The data flags that the model's file states, which serve without `groupings`.
+      client_column: That of the model's schema, which serves without `groupings`.
     """
 
     plans: list[dict[str, Any]] = dataclasses.field(default_factory=list)
@@ -155,7 +155,7 @@ class Lineage:
     any_simulated: bool = False
     from_elsewhere: bool = False
     is_safe: bool = True
-    reading: dict[str, Any] = dataclasses.field(default_factory=dict)
+    client_column: str | None = None
 
     @staticmethod
     def of(file: Path, record: ModelRecord | None) -> "Lineage":
@@ -175,7 +175,7 @@ class Lineage:
             any_simulated=record.simulated_clients or any(each.simulated for each in known),
             from_elsewhere=record.from_elsewhere,
             is_safe=not record.not_safe_because,
-            reading=dict(record.reading),
+            client_column=record.schema.client_column,
         )
 
     def plans_on(self, division: Division, same_clients: bool) -> list[dict[str, Any]]:
@@ -191,8 +191,8 @@ class Lineage:
         regrouped = any(map(division.regroups, self.groupings))
         if not self.is_whole:
             regrouped |= self.any_simulated or now.simulated
-            if not self.groupings and "client_column" in self.reading:
-                regrouped |= self.reading["client_column"] != now.client_column
+            if not self.groupings:
+                regrouped |= self.client_column not in (now.client_column, division.client_column)
         return [plan | {REGROUPED: True} for plan in self.plans] if regrouped else self.plans
 
     def with_run(self, division: Division) -> dict[str, Any]:

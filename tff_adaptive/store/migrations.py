@@ -7,8 +7,11 @@ may read the files beside that one, and never writes. Format 1 is that of releas
 
 import collections
 import contextlib
+import csv
 import hashlib
 import json
+import math
+import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,6 +19,7 @@ from typing import Any
 
 from tff_adaptive.errors import UserError
 from tff_adaptive.privacy.sharing import Reason
+from tff_adaptive.problems import warn
 from tff_adaptive.store import layout
 from tff_adaptive.store.layout import FORMAT_VERSION, read_json
 from tff_adaptive.user_code import FROM_PYTHON
@@ -82,7 +86,14 @@ _DEFAULTS_OF_2 = _ADDED_IN_2 | {
     "frozen_weights": "auto",
     "tight_accounting": True,
 }
-_REMOVED_IN_3 = ("flags_version", "models_version", "tight_accounting", "bfloat16")
+_REMOVED_IN_3 = (
+    "reading_version",
+    "flags_version",
+    "models_version",
+    "tight_accounting",
+    "bfloat16",
+)
+_LISTS = ("ignore_columns", "feature_offset", "feature_scale", "image_shape", "pixel_range")
 _NOT_IN_A_TRIALS_NAME = (
     *("eval_every", "eval_examples", "checkpoint_seconds", "flags_version", "runtime", "workers"),
     *("ray_address", "native_kernels", "feature_cache_mb"),
@@ -139,10 +150,55 @@ def _flags(stored: Mapping[str, Any], version: int, facts: Mapping[str, Any]) ->
         flags["frozen_weights"] = "auto"
         if flags.get("megabytes") and facts.get("rounds"):  # They would now buy more.
             flags |= {"megabytes": None, "rounds": facts["rounds"]}
+    flags |= _reading_flags(flags, facts)
     is_loose = str(flags["tight_accounting"]).lower() == "false"
     if is_loose and flags.get("sampling") == "fixed" and flags.get("noise_at") != "client":
         flags["accountant"] = "rdp"
     return {name: value for name, value in flags.items() if name not in _REMOVED_IN_3}
+
+
+def _reading_flags(flags: Stored, facts: Mapping[str, Any]) -> Stored:
+    """Both releases took the exact schema of the data, and made up clients where it had none."""
+    found: Stored = {}
+    if flags.get("data", "sample") not in ("sample", "emnist", "shakespeare"):
+        found["schema"] = "exact"
+        if facts.get("names_no_clients") and not (
+            flags.get("partition") or flags.get("num_clients")
+        ):
+            found["partition"] = "iid"
+        if str(flags["reading_version"]) == "1" and "input_shape" in facts:
+            # It took arrays of any kind for images, and otherwise flattened them.
+            if len(facts["input_shape"]) == 3 and not flags.get("pixel_range"):
+                found["pixel_range"] = ",".join(facts.get("pixel_range") or ("0", "255"))
+            elif not facts.get("feature_names") and not flags.get("image_shape"):
+                found["image_shape"] = "none"
+            if facts.get("has_own_test"):  # It then ignored the flag.
+                found["test_by"] = "example"
+    is_text = isinstance(flags.get("test_fraction"), str)
+    return {
+        name: value.split(",") if name in _LISTS and not is_text else value
+        for name, value in found.items()
+    }
+
+
+def _reported(run: Path) -> Stored:
+    """Returns what a run decided while it read its data, which only its report has."""
+    try:
+        report = (run / layout.PRIVACY).read_text("utf-8", "replace")
+    except OSError:
+        return {}
+    report = " ".join(report.split())
+    span = re.search(r"Pixel values from (\S+) to (\S+) were scaled", report)
+    made = re.findall(r"Each client (?:gave|went to) the (\w+) split", report)
+    return {
+        "names_no_clients": "The data names no clients." in report,
+        "pixel_range": span and list(span.groups()),
+        "inverted": "they were inverted" in report or "The images were inverted" in report,
+        "conventional": "so they were left alone" in report,
+        "has_own_test": "test" not in made,
+        "has_own_validation": "validation" not in made,
+        "ignores_splits": "The data has no training split" in report,
+    }
 
 
 def _facts(run: Path) -> Stored:
@@ -155,7 +211,7 @@ def _facts(run: Path) -> Stored:
         facts = json.loads(archive.read(layout.MODEL_RECORD))
         facts["rounds"] = facts["privacy_plans"][-1]["rounds"]
         facts["rounds"] = max(facts["rounds"], read_json(run / layout.RECORD)["rounds_calibrated"])
-    return facts
+    return facts and facts | _reported(run)
 
 
 def _automatic_model(facts: Mapping[str, Any], is_centred: bool) -> str:
@@ -187,8 +243,11 @@ def run_record(stored: Stored, run: Path) -> Stored:
     # That release may have run rounds beyond its last checkpoint, and this one would not replay
     # them to the bit. So the run keeps its cohorts and its noise multiplier, and gets new draws.
     taken_over = [stored["scope"], [file.name for file in layout.checkpoints_in(run)[:1]]]
+    facts, learned = _facts(run), stored.get("preprocessing") or {}
+    schema = _schema(facts, stored["flags"], facts) if facts else _encoding(learned.get("encoding"))
     return stored | {
-        "flags": _flags(stored["flags"], version, _facts(run)),
+        "flags": _flags(stored["flags"], version, facts),
+        "preprocessing": {"schema": schema, "notes": learned.get("notes", [])},
         "noise_scope": _sha256(["continued in format 3", *taken_over]),
         "earlier_plans": list(map(_plan, stored["earlier_plans"])),
         "not_safe_because": [reason.name for reason in reasons],
@@ -212,16 +271,87 @@ def model_record(stored: Stored, file: Path) -> Stored:
     version = _version(stored.pop("format_version", None), file)
     if version == FORMAT_VERSION:
         return stored
-    if version == 1:
-        added: Stored = {"task": "classification", "reading": {}, "encoding": None}
-        added |= {"vocabulary": [], "feature_names": [], "from_elsewhere": False}
-        stored = added | {"finished": _has_finished(file), **stored}
-    if stored["model"] == "additive":
-        stored["model"] = "uncentred_additive"
-    return {"simulated_clients": False, **stored} | {
+    in_a_run = file.name == layout.MODEL
+    flags = _stored_flags(file.parent) if in_a_run else {}
+    if version == 1 and not flags:
+        warn(
+            f"There is no {layout.FLAGS} beside {file}. If its run had --feature_offset, "
+            "--feature_scale or flags for images, give them again."
+        )
+    return {
+        "model": "uncentred_additive" if stored["model"] == "additive" else stored["model"],
+        "schema": _schema(stored, flags, _reported(file.parent) if in_a_run else {}),
+        "finished": stored["finished"] if "finished" in stored else _has_finished(file),
         "privacy_plans": list(map(_plan, stored["privacy_plans"])),
         "not_safe_because": [Reason.EARLIER_RELEASE.name],
+        "simulated_clients": stored.get("simulated_clients", False),
+        "from_elsewhere": stored.get("from_elsewhere", False),
     }
+
+
+def _stored_flags(run: Path) -> Stored:
+    flags: Stored = {}
+    with contextlib.suppress(OSError):
+        for line in (run / layout.FLAGS).read_text("utf-8", "surrogateescape").splitlines():
+            name, _, value = line.removeprefix("--").partition("=")
+            flags[name] = next(csv.reader([value]), []) if name in _LISTS else value
+    return flags
+
+
+def _schema(model: Mapping[str, Any], flags: Stored, reported: Mapping[str, Any]) -> Stored:
+    """States as a schema how a model's run read its data, from its record, flags and report."""
+    flags = flags | {name: v for name, v in (model.get("reading") or {}).items() if v is not None}
+    shape, task = model["input_shape"], model.get("task", "classification")
+    label, names = flags.get("label_column"), model.get("feature_names")
+    schema: Stored = {
+        "task": task,
+        "form": "text" if model.get("vocabulary") else "table" if len(shape) == 1 else "array",
+        "shape": shape,
+        "classes": [] if task == "next_token" else model["class_names"],
+        "numbered_labels": True,
+        "label_columns": label.split(",")
+        if label and task != "classification"
+        else [label] * bool(label),
+        "client_column": flags.get("client_column"),
+        "text_column": flags.get("text_column"),
+        "ignored_columns": flags.get("ignore_columns", []),
+        "decimal_mark": flags.get("decimal_mark", "auto"),
+        "feature_offset": flags.get("feature_offset", []),
+        "feature_scale": flags.get("feature_scale", []),
+        "vocabulary": model.get("vocabulary", []),
+        "own_splits": ["train"] * (not reported.get("ignores_splits"))
+        + [name for name in ("test", "validation") if reported.get(f"has_own_{name}", True)],
+    }
+    if flags.get("has_images", len(shape) == 3):
+        black, white = reported.get("pixel_range") or flags.get("pixel_range") or (0, 255)
+        said = {"keep": False, "invert": True}.get(flags.get("polarity", "auto"))
+        schema["form"], schema["images"] = (
+            "images",
+            {
+                "black": float(black),
+                "white": float(white),
+                "inverted": reported.get("inverted") if said is None else said,
+                "orientation": flags.get("orientation", "auto"),
+                "conventional": bool(reported.get("conventional"))
+                or flags.get("data") in ("sample", "emnist"),
+            },
+        )
+    elif schema["form"] == "table":
+        schema["columns"] = [{"name": str(n)} for n in names or range(1, math.prod(shape) + 1)]
+    return schema | _encoding(model.get("encoding"))
+
+
+def _encoding(stored: Mapping[str, Any] | None) -> Stored:
+    """Format 2 named categories by their values, and took None for a gap."""
+    found: Stored = {"marks_gaps": False} | {name: v for name, v in (stored or {}).items() if v}
+    if "columns" in found:
+        found["columns"] = [
+            column
+            | {"kind": "number" if column["categories"] is None else "code"}
+            | {"spread": column["spread"] if column["limit"] else None}
+            for column in found["columns"]
+        ]
+    return found
 
 
 def _has_finished(file: Path) -> bool:

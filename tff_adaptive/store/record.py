@@ -3,10 +3,10 @@
 import dataclasses
 import json
 import zipfile
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tff_adaptive.data.schema import Schema
 from tff_adaptive.errors import UserError
 from tff_adaptive.privacy.sharing import Reason
 from tff_adaptive.store import migrations
@@ -19,6 +19,7 @@ class ModelRecord:
 
     Attributes:
       model: A `--model` value that builds its layers, or "auto" if only the file can.
+      schema: How raw data becomes its inputs and targets.
       finished: Whether its run had reached the last round.
       privacy_plans: From `PrivacyPlan.describe`, for each run that went into it. Its own is last.
       not_safe_because: It is safe to share if this is empty.
@@ -27,13 +28,7 @@ class ModelRecord:
     """
 
     model: str
-    task: str
-    input_shape: tuple[int, ...]
-    class_names: tuple[str, ...]
-    feature_names: tuple[str, ...]
-    reading: Mapping[str, Any]
-    encoding: Mapping[str, Any] | None
-    vocabulary: tuple[str, ...]
+    schema: Schema
     finished: bool
     privacy_plans: tuple[dict[str, Any], ...]
     not_safe_because: tuple[Reason, ...]
@@ -47,7 +42,7 @@ class ModelRecord:
 
     def as_members(self) -> dict[str, str]:
         """Returns what to add to the model's archive."""
-        stored = {"format_version": FORMAT_VERSION, **vars(self)}
+        stored = {"format_version": FORMAT_VERSION, **vars(self), "schema": self.schema.to_json()}
         stored["not_safe_because"] = [reason.name for reason in self.not_safe_because]
         return {MODEL_RECORD: json.dumps(stored)}
 
@@ -63,6 +58,7 @@ def read_record(path: Path) -> ModelRecord | None:
                 return None
             stored = migrations.model_record(json.loads(archive.read(MODEL_RECORD)), file)
         stored["not_safe_because"] = [Reason[name] for name in stored["not_safe_because"]]
+        stored["schema"] = Schema.from_json(stored["schema"], file)
         fields: dict[str, Any] = {k: tuple(v) if type(v) is list else v for k, v in stored.items()}
         return ModelRecord(**fields)
     except UserError:

@@ -11,9 +11,9 @@ from typing import Any
 import ray
 
 from tff_adaptive.config.config import Config
-from tff_adaptive.data.load import load_population
-from tff_adaptive.data.population import Population
+from tff_adaptive.data.load import load_source
 from tff_adaptive.data.settings import DataSettings
+from tff_adaptive.data.source import Source
 from tff_adaptive.errors import UserError
 from tff_adaptive.files import replacing
 from tff_adaptive.runtime.ray import node
@@ -44,17 +44,15 @@ class Cluster:
             runtime_env=node.runtime_env(ONE_THREAD),
         )(_segment)
         self._prepare = prepare
-        self._populations: dict[DataSettings, Any] = {}
+        self._sources: dict[DataSettings, Any] = {}
         self._running: dict[Any, tuple[Path, Mapping[str, Any]]] = {}
 
     def start(self, path: Path, flags: Mapping[str, Any]) -> None:
         data = Config.from_flags(flags).data
-        if data not in self._populations:
-            population = load_population(data)
-            _ = population.sha256  # It is kept, so no worker computes it again.
-            self._populations[data] = ray.put(population)
+        if data not in self._sources:
+            self._sources[data] = ray.put(load_source(data))
         task = self._segment.remote(
-            _packed(path), flags, self._populations[data], self._prepare, SEGMENT_SECONDS
+            _packed(path), flags, self._sources[data], self._prepare, SEGMENT_SECONDS
         )
         self._running[task] = path, flags
 
@@ -77,7 +75,7 @@ class Cluster:
         with self._stack:
             for task in self._running:
                 ray.cancel(task, force=True)
-            self._populations.clear()
+            self._sources.clear()
 
     def _next_to_end(self) -> Any:
         """Waits for busy cores however long it takes, but not for a cluster that has none."""
@@ -96,7 +94,7 @@ class Cluster:
 def _segment(
     files: Files,
     flags: Mapping[str, Any],
-    population: Population,
+    source: Source,
     prepare: Callable[[], None],
     seconds: float,
 ) -> tuple[Files, str | None]:
@@ -110,7 +108,7 @@ def _segment(
     with tempfile.TemporaryDirectory(prefix="trial-") as scratch:
         _unpack(files, Path(scratch))
         try:
-            error = _worker(prepare).train(Path(scratch), flags, lambda _: population, pause)
+            error = _worker(prepare).train(Path(scratch), flags, lambda _: source, pause)
         except KeyboardInterrupt:
             error = None
         return _packed(Path(scratch)), error

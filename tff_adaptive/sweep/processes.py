@@ -16,7 +16,7 @@ from typing import Any
 import pebble
 
 from tff_adaptive import limits
-from tff_adaptive.data.load import load_population
+from tff_adaptive.data.load import load_source
 from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.runtime.settings import SHARING
@@ -26,7 +26,7 @@ from tff_adaptive.sweep.worker import ONE_THREAD, Worker
 
 _PR_SET_PDEATHSIG = 1
 _SECONDS_TO_SAVE = 30
-_load = functools.lru_cache(maxsize=1)(load_population)
+_load = functools.lru_cache(maxsize=1)(load_source)
 _worker = functools.cache(Worker)
 
 

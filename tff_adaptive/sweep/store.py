@@ -8,13 +8,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tff_adaptive.config.config import FLAGS, NAMING_FUNCTIONS, Config, without
 from tff_adaptive.config.resolve import resolve
-from tff_adaptive.data.load import load_population
-from tff_adaptive.data.population import Clients, Population
+from tff_adaptive.data.load import load_source
+from tff_adaptive.data.population import Population
 from tff_adaptive.data.settings import DataSettings
+from tff_adaptive.data.source import Outline, Source
 from tff_adaptive.errors import UserError
 from tff_adaptive.settings import Role
 from tff_adaptive.store import layout, migrations
@@ -33,20 +32,16 @@ class DataFacts(NamedTuple):
     sha256: str
     has_validation: bool
     unused_flags: Mapping[str, str]
-    # The population without its examples.
-    outline: Population
+    outline: Outline
 
 
 def data_facts(
-    settings: DataSettings, load: Callable[[DataSettings], Population] = load_population
+    settings: DataSettings, load: Callable[[DataSettings], Source] = load_source
 ) -> DataFacts:
-    population = load(settings)
-    train = population.train
-    x, y, none = np.array(train.x[:0]), np.array(train.y[:0]), np.zeros_like(train.offsets)
-    empty = Clients(x, y, none, np.array(train.ids))
-    outline = dataclasses.replace(population, train=empty, test=empty, validation=None)
+    source = load(settings)
+    population = Population.of(source, source.exact_schema())
     has_validation = population.validation is not None
-    return DataFacts(population.sha256, has_validation, population.unused_flags, outline)
+    return DataFacts(population.sha256, has_validation, population.unused_flags, source.outline)
 
 
 def with_names(sweep: Sweep, facts: Callable[[DataSettings], DataFacts]) -> Sweep:
@@ -61,8 +56,7 @@ def with_names(sweep: Sweep, facts: Callable[[DataSettings], DataFacts]) -> Swee
 
     def named(arm: Arm, configuration: Configuration) -> Configuration:
         given = migrations.trial_flags(configuration.flags, sweep.earlier)
-        config, _ = resolve(given, lambda config: facts(config.data).outline)
-        data = facts(config.data)
+        config, data = resolve(given, lambda config: facts(config.data))
         if sweep.searches(arm) and not data.has_validation:
             raise UserError(
                 f"--validation_fraction=0 leaves only test data on which to choose for {arm.name}. "

@@ -12,8 +12,8 @@ from typing import Any
 
 import tqdm
 
-from tff_adaptive.data.population import Population
 from tff_adaptive.data.settings import DataSettings
+from tff_adaptive.data.source import Source
 from tff_adaptive.errors import UserError
 from tff_adaptive.runs import api
 from tff_adaptive.sweep import store
@@ -36,7 +36,7 @@ class Worker:
         self,
         path: Path,
         flags: Mapping[str, Any],
-        load: Callable[[DataSettings], Population],
+        load: Callable[[DataSettings], Source],
         callback: Callable[[Any], object] | None = None,
     ) -> str:
         """Starts or resumes the run in `path`. Returns why it failed, or nothing."""

@@ -1,1 +1,1 @@
-"""One reader for each file format. Each returns `Examples`."""
+"""One reader for each file format. Each returns `Rows`."""

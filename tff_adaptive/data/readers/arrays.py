@@ -8,17 +8,28 @@ from typing import Any
 import numpy as np
 
 from tff_adaptive.data import naming
-from tff_adaptive.data.examples import Coded, Examples, Names, Place, join
-from tff_adaptive.data.inputs import Inputs
-from tff_adaptive.data.readers import labels, text_arrays
+from tff_adaptive.data.cells import Cells
+from tff_adaptive.data.readers import columns, text_arrays
+from tff_adaptive.data.rows import (
+    TRAIN,
+    Names,
+    Place,
+    Request,
+    Rows,
+    by_number,
+    join,
+    numbered,
+)
+from tff_adaptive.data.schema import positions
 from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
-from tff_adaptive.problems import Problems
 from tff_adaptive.tables.names import listed, plain
 
 _CLASS_NAMES = ("classnames", "labelnames", "targetnames")
 _FEATURE_NAMES = "featurenames"
-_CATEGORIES = "categorynames"
+_CATEGORIES, _DATES = "categorynames", "datefeatures"
+# In place of feature_names, where these were the keys of records, and so are not public.
+_FEATURE_KEYS = "featurekeys"
 _SPLIT_FLAGS = ("istest", "istrain", "isvalidation", "split")
 
 
@@ -30,6 +41,7 @@ class _Roles:
     called: str
     y: list[str]
     client: str | None
+    person: str | None
     splits: list[str]
 
 
@@ -40,27 +52,46 @@ class _Features:
     names: tuple[str, ...]
     dropped: set[str]
     categories: dict[int, list[str]]
+    dates: list[int]
+    are_keys: bool
 
 
-def read(names: Sequence[str], get: Callable[[str], Any], source: str, inputs: Inputs) -> Examples:
+def read(names: Sequence[str], get: Callable[[str], Any], source: str, request: Request) -> Rows:
     """Reads one set of arrays, or one for each split, as in `x_train` and `x_test`.
 
     `get` fetches an array by name, and is only called for those that are used.
     """
-    get, settings = functools.cache(get), inputs.settings
-    if (of_text := text_arrays.read(names, get, source, inputs)) is not None:
-        return of_text
-    feature_names = next((_texts(get(n)) for n in names if plain(n) == _FEATURE_NAMES), ())
-    class_names = next((_texts(get(n)) for n in names if plain(n) in _CLASS_NAMES), None)
-    stored = next((get(n) for n in names if plain(n) == _CATEGORIES), None)
-    columns = [*map(str, get("x"))] if "x" in names and _is_table(get("x")) else feature_names
-    everything = [*names, *(name for name in columns if name not in names)]
+    get, settings = functools.cache(get), request.settings
+    if request.constants:
+        size, stored_get = max(np.shape(get(name))[:1] for name in names), get
+        extra = {name: np.full(size, value) for name, value in request.constants.items()}
+        names, get = (
+            [*names, *extra],
+            lambda name: extra[name] if name in extra else stored_get(name),
+        )
+    has_tokens = set(names) >= text_arrays.LAYOUT
+
+    def described(*kinds: str) -> Any:
+        return next((get(name) for name in names if plain(name) in kinds), None)
+
+    feature_names = _texts(described(_FEATURE_NAMES, _FEATURE_KEYS))
+    class_names = by_number(_texts(described(*_CLASS_NAMES)))
+    own = [*map(str, get("x"))] if "x" in names and is_table(get("x")) else feature_names
+    everything = [*names, *(name for name in own if name not in names)]
     dropped = set(settings.ignore_columns)  # Data to predict for need not have them.
-    if inputs.labelled:
+    if request.labelled:
         dropped = {everything[i] for i in naming.ignored(everything, source, settings)}
-    about = (_FEATURE_NAMES, _CATEGORIES, *_CLASS_NAMES)
+    features = _Features(
+        feature_names,
+        dropped,
+        _categories(described(_CATEGORIES), source),
+        list(map(int, _texts(described(_DATES)))),
+        described(_FEATURE_KEYS) is not None,
+    )
+    about = (_FEATURE_NAMES, _FEATURE_KEYS, _CATEGORIES, _DATES, *_CLASS_NAMES)
+    about += ("vocabulary",) * has_tokens  # type: ignore[assignment]
     names = [n for n in names if n not in dropped and plain(n) not in about]
-    features = _Features(feature_names, dropped, _categories(stored, source))
+
     sets: dict[int | None, dict[str, str]] = {}
     for name in names:
         split, key = _split_and_key(name)
@@ -71,22 +102,28 @@ def read(names: Sequence[str], get: Callable[[str], Any], source: str, inputs: I
         told = {split: members for split, members in sets.items() if len(members) > 1}
     told = told or {None: {name: name for name in names}}
     for name in rest:
-        if None not in told and inputs.labelled and naming.names_clients(name):
+        if None not in told and request.labelled and naming.names_clients(name):
             _check_stray_clients(told, name, source, settings)
     parts, unused = [], names
     notes = []
     for split, members in told.items():
-        find = _roles if inputs.labelled else _inputs_alone
+        find = _roles if request.labelled else _inputs_alone
         roles = find(members, get, source, settings)
-        part = _read_set(roles, get, source, inputs, split, features)
-        part = dataclasses.replace(part, class_names=class_names or part.class_names)
+        parts.append(_read_set(roles, get, source, request, split, features))
         if not all(naming.has_role(_split_and_key(y)[1], naming.LABEL) for y in roles.y):
             notes.append(f"Labels come from the array {listed(roles.y)}.")
-        parts.append((f"{source}: {listed(list(members.values()))}", part))
-        unused = [n for n in unused if n not in (roles.x, *roles.y, roles.client, *roles.splits)]
-    if unused:
+        used = (roles.x, *roles.y, roles.client, roles.person, *roles.splits)
+        unused = [name for name in unused if name not in used]
+    rows = dataclasses.replace(join(parts, source), class_names=class_names)
+    if unused and not has_tokens:
         notes.append(f"These arrays were left out: {listed(unused)}.")
-    return dataclasses.replace(join(parts), notes=tuple(notes))
+        maybe = [
+            name for name in unused if naming.names_person(name) or naming.names_identifier(name)
+        ]
+        spare = {name: Cells.of(get(name)) for name in maybe if np.shape(get(name)) == (len(rows),)}
+        rows = dataclasses.replace(rows, spare={**rows.spare, **spare})
+    rows = dataclasses.replace(rows, notes=tuple(notes))
+    return text_arrays.with_vocabulary(rows, get, request) if has_tokens else rows
 
 
 def _split_and_key(name: str) -> tuple[int | None, str]:
@@ -102,7 +139,7 @@ def _names_inputs(members: dict[str, str]) -> bool:
 
 
 def _texts(array: Any) -> tuple[str, ...]:
-    values = np.ravel(array).tolist()
+    values = [] if array is None else np.ravel(array).tolist()
     return tuple(v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values)
 
 
@@ -128,7 +165,7 @@ def _check_stray_clients(
     ):
         raise UserError(
             f"{source} has inputs for each split but one {name!r}. Save {name}_train and "
-            f"{name}_test, or use --client_column=none to simulate clients."
+            f"{name}_test, or use --client_column=none to make each row one."
         )
 
 
@@ -147,20 +184,24 @@ def _roles(
     settings = dataclasses.replace(settings, **flags)
     found = naming.find_labels(keys, source, settings)
     y, more = next(iter(found), None), found[1:]
-    x = naming.detect(
-        keys, naming.INPUT, source, "Give the others to --ignore_columns.", [y, *more]
-    )
-    client = naming.find_client(keys, source, settings, [x, y, *more])
+    x = _inputs(keys, source, settings, [y, *more])
+    person = None
+    if settings.person_column:
+        person = naming.position(keys, settings.person_column, "privacy_unit", source)
+    client = naming.find_client(keys, source, settings, [x, y, *more, person])
+    needs_labels = settings.task != "next_token"
     if x is None or y is None:
         shapes = {
-            i: np.shape(get(members[k])) for i, k in enumerate(keys) if i not in (client, *more)
+            i: np.shape(get(members[k]))
+            for i, k in enumerate(keys)
+            if i not in (client, person, *more)
         }
         if x is None:
             rest = [i for i in shapes if i != y and (y is None or shapes[i][:1] == shapes[y][:1])]
             x = _only([i for i in rest if len(shapes[i]) > 1] or rest)
-        if x is not None and y is None:
+        if x is not None and y is None and needs_labels:
             y = _only([i for i in shapes if i != x and shapes[i] == shapes[x][:1]])
-    if x is None or y is None:
+    if x is None or (y is None and needs_labels):
         raise UserError(
             f"{source} has {listed(list(members.values())) or 'nothing in it'}, and it is not "
             "clear which are the inputs and the labels. Name the labels with --label_column and "
@@ -168,14 +209,24 @@ def _roles(
         )
     names = [members[key] for key in keys]
     ys = [names[i] for i in (y, *more) if i is not None]
-    return _Roles(names[x], keys[x], ys, None if client is None else names[client], splits)
+    of_client, of_person = (None if i is None else names[i] for i in (client, person))
+    return _Roles(names[x], keys[x], ys * needs_labels, of_client, of_person, splits)
+
+
+def _inputs(
+    keys: Sequence[str], source: str, settings: DataSettings, taken: Sequence[int | None] = ()
+) -> int | None:
+    if settings.text_column and plain(settings.text_column) in map(plain, keys):
+        return naming.position(keys, settings.text_column, "text_column", source)
+    role = (*naming.INPUT, *naming.TEXT, frozenset({"tokens"}))
+    return naming.detect(keys, role, source, "Give the others to --ignore_columns.", taken)
 
 
 def _inputs_alone(
     members: dict[str, str], get: Callable[[str], Any], source: str, settings: DataSettings
 ) -> _Roles:
     keys = list(members)
-    x = naming.detect(keys, naming.INPUT, source, "Give the others to --ignore_columns.")
+    x = _inputs(keys, source, settings)
     if x is None:
         x = _only([i for i, key in enumerate(keys) if np.ndim(get(members[key])) > 1])
     if x is None:
@@ -183,7 +234,7 @@ def _inputs_alone(
             f"{source} has {listed(list(members.values())) or 'nothing in it'}, and it is not "
             "clear which are the inputs. Call them x, or give the others to --ignore_columns."
         )
-    return _Roles(members[keys[x]], keys[x], [], None, [])
+    return _Roles(members[keys[x]], keys[x], [], None, None, [])
 
 
 def _only(found: list[int]) -> int | None:
@@ -194,120 +245,142 @@ def _read_set(
     roles: _Roles,
     get: Callable[[str], Any],
     source: str,
-    inputs: Inputs,
+    request: Request,
     split: int | None,
     features: _Features,
-) -> Examples:
+) -> Rows:
     """Reads one split's arrays. The inputs and the labels may each be a mapping of columns."""
-    given, settings = get(roles.x), inputs.settings
-    table = _spread(given, f"{source}, {roles.x!r}") if _is_table(given) else {}
-    x = next(iter(table.values())) if table else as_array(given, f"{source}, {roles.x!r}")
-
-    def place_in(name: str) -> Place:
-        return lambda row: f"{source}, {name}[{row}]"
+    given, where = get(roles.x), f"{source}, {roles.x!r}"
+    place = numbered(f"{source}, {roles.x}[", range(2**62), "]")
+    if is_table(given):
+        rows = _of_columns(_spread(given, where), features, source, place, request)
+    else:
+        rows = _of_array(as_array(given, where), features, roles.called, source, place, request)
 
     def sized(name: str, value: Any) -> Any:
-        ragged = settings.task == "multilabel" and isinstance(value, list)
-        array = value if ragged else as_array(value, f"{source}, {name!r}")
-        if len(array) != len(x):
+        value = value if isinstance(value, list | tuple) else as_array(value, f"{source}, {name!r}")
+        if len(value) != len(rows):
             raise UserError(
-                f"{source} has {len(x):,} rows of {roles.x!r} but {len(array):,} of "
+                f"{source} has {len(rows):,} rows of {roles.x!r} but {len(value):,} of "
                 f"{name!r}. Give one for each example."
             )
-        return array
+        return value
 
-    def named(name: str, what: str) -> Names:
-        return Names.of(sized(name, get(name)), what, place_in(name))
+    def ids(name: str | None, what: str) -> Names | None:
+        at = numbered(f"{source}, {name}[", range(2**62), "]")
+        return None if name is None else Names.of(sized(name, get(name)), what, at)
 
-    codes = None if split is None else np.full(len(x), split, np.int8)
-    place = place_in(roles.y[0] if roles.y else roles.x)
-    with Problems() as problems:
-        with problems.collecting():
-            if not roles.y:
-                y, names = labels.none(len(x))
-            elif settings.has_targets:
-                first = get(roles.y[0])
-                keys = {n: _split_and_key(n)[1] or n for n in roles.y}
-                own = first if _is_table(first) else {keys[n]: get(n) for n in roles.y}
-                own = {str(name): sized(name, own[name]) for name in own}
-                y, names = labels.targets(own, settings.task, place_in)
-            else:
-                y, names = labels.classes(sized(roles.y[0], get(roles.y[0])), place)
-        with problems.collecting():
-            clients = named(roles.client, "client id") if roles.client else None
-        for name in roles.splits:
-            with problems.collecting():
-                told = naming.split_codes(name, named(name, "split"), place_in(name))
-                codes = told if codes is None else np.where(codes == 0, told, codes)
-        with problems.collecting():
-            if table:
-                kept = [name for name in table if name not in features.dropped]
-                order = [kept[i] for i in inputs.line_up(kept, source)]
-                cells = [sized(name, table[name]) for name in order]
-                inputs.add_columns(order, cells.__getitem__, place_in(roles.x))
-            else:
-                _add_array(x, features, place_in(roles.x), roles.called, source, inputs)
-    return Examples(y, place, clients, codes, names, client_column=roles.client)
+    codes = None if split is None else np.full(len(rows), split, np.int8)
+    for name in roles.splits:
+        told = naming.split_codes(name, Cells.of(sized(name, get(name))))
+        codes = told if codes is None else np.where(codes == TRAIN, told, codes)
+    labels = {_split_and_key(name)[1] or name: get(name) for name in roles.y}
+    if roles.y and is_table(first := get(roles.y[0])):
+        labels = {str(name): first[name] for name in first}
+    return dataclasses.replace(
+        rows,
+        labels={name: Cells.of(sized(name, value)) for name, value in labels.items()},
+        clients=ids(roles.client, "client id"),
+        client_column=roles.client,
+        persons=ids(roles.person, "person's id"),
+        split=codes,
+    )
 
 
-def _is_table(value: Any) -> bool:
+def is_table(value: Any) -> bool:
     """Whether this is a mapping of columns or a data frame. A pandas Series has keys too."""
     return isinstance(value, Mapping) or hasattr(value, "columns")
 
 
 def _spread(table: Any, place: str) -> dict[str, np.ndarray]:
     """Returns named inputs as columns. One with several values gives `name[0]`, `name[1]`..."""
-    columns = {}
+    found = {}
     for name in table:
         array = as_array(table[name], f"{place}, {name!r}")
         if array.ndim == 1:
-            columns[str(name)] = array
+            found[str(name)] = array
         else:
             flat = array.reshape(len(array), -1).T
-            columns |= {f"{name}[{i}]": column for i, column in enumerate(flat)}
-    if not columns:
-        raise UserError(f"{place} has no columns.")
-    return columns
+            found |= {f"{name}[{i}]": column for i, column in enumerate(flat)}
+    if len(set(map(len, found.values()))) != 1:
+        raise UserError(f"{place} must have columns, all of one length.")
+    return found
 
 
-def _add_array(
-    x: np.ndarray, features: _Features, place: Place, called: str, source: str, inputs: Inputs
-) -> None:
-    if x.ndim != 2:
-        return inputs.add(x, place, called=called)
-    order = list(range(x.shape[1]))
-    names = features.names or [str(i + 1) for i in order]
-    wanted = features.names or inputs.feature_names or names
-    if len(wanted) != x.shape[1]:
+def _of_columns(
+    table: Mapping[str, np.ndarray],
+    features: _Features,
+    source: str,
+    place: Place,
+    request: Request,
+) -> Rows:
+    names = [name for name in table if name not in features.dropped]
+    if not names or not len(table[names[0]]):
+        raise UserError(f"{source} holds no examples.")
+    used, spare = names, []
+    if request.wants_text or "text" in names:
+        header = columns.Header(source, names)
+        used = [names[i] for i in columns.find_inputs(header, range(len(names)), request)[0]]
+        spare = [name for name in names if name not in used]
+    cells = [Cells.of(table[name]) for name in used]
+    others = {name: Cells.of(table[name]) for name in spare}
+    return Rows(source, place, used, cells, spare=others, is_open=features.are_keys)
+
+
+def _of_array(
+    x: np.ndarray, features: _Features, called: str, source: str, place: Place, request: Request
+) -> Rows:
+    if not len(x):
+        raise UserError(f"{source} holds no examples.")
+    is_numeric = x.dtype.kind in "biuf"
+    if x.ndim == 1 and not is_numeric and any(isinstance(c, str | bytes) for c in x[:100]):
+        is_text = (
+            request.schema.form == "text" if request.schema else not request.settings.has_targets
+        )
+        name = (request.settings.text_column or "text") if is_text else "1"
+        return Rows(source, place, [name], [Cells.of(x)])
+    if x.ndim > 2:
+        return Rows(source, place, [called], [Cells((x,))], is_packed=True)
+    x = x.reshape(len(x), -1)
+    names = features.names or positions(x.shape[1])
+    if len(names) != x.shape[1]:
         raise UserError(
-            f"{source} has {x.shape[1]:,} features for the {len(wanted):,} feature names "
-            f"{listed(wanted)}. Give one for each."
+            f"{source} has {x.shape[1]:,} features for the {len(names):,} feature names "
+            f"{listed(names)}. Give one for each."
         )
-    if features.names:
-        order = [i for i in order if names[i] not in features.dropped]
-        order = [order[i] for i in inputs.line_up([names[i] for i in order], source)]
-    if not (features.categories or inputs.words.are_expected or x.dtype.kind in "OSU"):
-        return inputs.add(
-            x if order == list(range(x.shape[1])) else x[:, order], place, called=called
-        )
+    if is_numeric and not (features.categories or features.dates or features.are_keys):
+        kept = [i for i, name in enumerate(names) if name not in features.dropped]
+        own = tuple(names[i] for i in kept) if features.names else ()
+        cells = Cells((x if len(kept) == len(names) else x[:, kept],))
+        return Rows(source, place, [called], [cells], is_packed=True, feature_names=own)
+    table = {name: _column(x[:, i], i, features, source) for i, name in enumerate(names)}
+    categorical = frozenset(names[i] for i in features.categories if i < len(names))
+    rows = _of_columns(table, features, source, place, request)
+    return dataclasses.replace(rows, categorical=categorical)
 
-    def cells(i: int) -> Any:
-        column, known = x[:, order[i]], features.categories.get(order[i])
-        if known is None:
-            return column
-        codes = np.nan_to_num(column, nan=len(known))
-        if not np.isin(codes, np.arange(len(known) + 1)).all():
-            raise UserError(f"{source}: {names[order[i]]!r} is not as category_names describes it.")
-        return Coded([*known, ""], codes.astype(np.int32))
 
-    coded = [i for i, position in enumerate(order) if position in features.categories]
-    return inputs.add_columns([names[i] for i in order], cells, place, categorical=coded)
+def _column(values: np.ndarray, position: int, features: _Features, source: str) -> Any:
+    """Undoes the numbering of our layout's categories and dates."""
+    if position in features.dates:
+        return np.rint(values.astype(float) * 86400).astype("datetime64[s]")
+    if (known := features.categories.get(position)) is None:
+        return values
+    codes = np.nan_to_num(values, nan=len(known))
+    if not np.isin(codes, np.arange(len(known) + 1)).all():
+        raise UserError(f"{source}: feature {position + 1} is not as category_names describes it.")
+    import pyarrow
+
+    return pyarrow.chunked_array(
+        [pyarrow.DictionaryArray.from_arrays(codes.astype("i4"), [*known, ""])]
+    )
 
 
 def as_array(value: Any, place: str) -> np.ndarray:
     """Returns `value` as an array with rows. A memory-mapped array stays one."""
     try:
         array = value if isinstance(value, np.memmap) else np.asarray(value)
+        if array.dtype.kind == "U" and isinstance(value, list | tuple):
+            array = np.array(value, object)  # NumPy pads all to the longest, and respells numbers.
     except ValueError:
         raise UserError(f"{place}: the rows differ in length. All must be alike.") from None
     if not array.ndim:

@@ -1,161 +1,184 @@
-"""Decides what each column of a table is for."""
+"""Gives each column of a table its role, by its name."""
 
 import dataclasses
 import math
 import re
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from tff_adaptive.data import naming
-from tff_adaptive.data.settings import DataSettings
+from tff_adaptive.data.rows import Request, line_up
 from tff_adaptive.errors import UserError
-from tff_adaptive.tables import numerals
 from tff_adaptive.tables.names import listed, plain
 
 _INDEX = re.compile(r"(unnamed\d+|index|indexlevel\d+|level0|row(id|no|num|number|name|names)?)?")
-_EXAMPLE_ID = re.compile(r"(sample|example|record|image)?(id|idx)")
-_ANNOTATION = re.compile(
-    r"(remark|note|comment|description|file|filename|filepath|path|url|date|datetime|timestamp)s?"
-)
+_EXAMPLE_ID = re.compile(r"(sample|example|record|image|text)?(id|idx)")
 _PIXEL = re.compile(r"(?:pixels?|pix|px|p|x)?[\W_]*(\d{1,9})(?:[x\W_]+(\d{1,9}))?\W*", re.I)
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
-    """Positions of columns.
+class Header:
+    """A source's columns.
 
     Attributes:
-        labels: One column, several for some tasks, or none in data to predict for.
-        features: One column for each number, or a single column that holds whole inputs.
-        pixels: Whether the features may be read as an image.
+        packed: The columns whose cells are arrays or encoded images.
+        rare: In a source without a header, the keys that most clients lack. They may be features,
+            and have another role only if a flag names them, or as the splits or the only labels.
     """
+
+    source: str
+    names: Sequence[str]
+    packed: Collection[int] = ()
+    rare: Collection[int] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Roles:
+    """The positions of the columns that are not inputs."""
 
     labels: list[int]
     client: int | None
-    split: int | None
-    features: list[int]
-    pixels: bool
-    notes: tuple[str, ...]
+    person: int | None
+    splits: list[int]
+    ignored: set[int]
+
+    @property
+    def taken(self) -> set[int | None]:
+        return {*self.labels, self.client, self.person, *self.splits, *self.ignored}
 
 
-def lay_out(
-    names: Sequence[str],
-    first_row: Sequence[Any],
-    packed: Collection[int],
-    source: str,
-    settings: DataSettings,
-    *,
-    has_clients: bool,
-    labelled: bool = True,
-) -> Layout:
-    """Gives each column its role.
+def find_roles(
+    header: Header, request: Request, *, has_clients: bool, needs_labels: bool = True
+) -> Roles:
+    """Finds the roles that flags give, then those that a schema had, and then usual names.
 
-    Args:
-        packed: The columns whose cells are arrays or encoded images.
-        has_clients: Whether the source names clients apart from its columns.
-        labelled: Whether labels and clients are wanted. If not, only features are looked for.
+    `has_clients` says that the source names its clients apart from its columns.
     """
-    if not labelled:
-        return _features_alone(names, packed, source, settings)
-    ignored = naming.ignored(names, source, settings)
+    names, source, settings, schema = header.names, header.source, request.settings, request.schema
+
+    def at(wanted: Sequence[str | None]) -> list[int]:
+        return [i for i in line_up(names, [name for name in wanted if name]) if i is not None]
+
+    inputs = at([*(c.name for c in schema.columns), schema.text_column]) if schema else []
+    inputs += at([settings.text_column])
+    left_out = set(at(schema.ignored_columns) if schema else ())
+    splits = [i for i, name in enumerate(names) if naming.tells_split(name) and i not in inputs]
+    if not request.labelled:
+        known = at([*settings.ignore_columns, settings.label_column, settings.client_column])
+        known += at([*schema.label_columns, schema.client_column]) if schema else []
+        usual = [i for i, n in enumerate(names) if naming.has_role(n, naming.CLIENT + naming.LABEL)]
+        return Roles([], None, None, [], {*known, *usual, *splits, *left_out} - set(inputs))
+
+    ignored, person = naming.ignored(names, source, settings), None
+    if settings.person_column:
+        person = naming.position(names, settings.person_column, "privacy_unit", source)
+    labels = naming.find_labels(names, source, settings) if settings.label_column else []
+    if not labels and schema and len(at(schema.label_columns)) == len(schema.label_columns):
+        labels = at(schema.label_columns)
+    others = [*ignored, *left_out, *inputs, person]
     client = None
     if settings.client_column or not has_clients:
-        chosen = naming.find_labels(names, source, settings) if settings.label_column else []
-        client = naming.find_client(names, source, settings, [*ignored, *packed, *chosen])
-    labels = naming.find_labels(names, source, settings, [*ignored, client])
-    if not labels:
+        known = at([schema.client_column]) if schema and not settings.client_column else []
+        is_none = schema and not settings.client_column and schema.client_column == "none"
+        taken = [*others, *labels, *header.packed, *header.rare]
+        if not is_none:
+            client = known[0] if known else naming.find_client(names, source, settings, taken)
+    if settings.task == "next_token" or not needs_labels:
+        labels = []
+    elif not labels:
+        labels = naming.find_labels(names, source, settings, [*others, client, *header.rare])
+        labels = labels or naming.find_labels(names, source, settings, [*others, client])
+        if not labels:
+            raise UserError(_no_labels(header, request))
+    named = [i for i in (*labels, client, person) if i is not None]
+    if len({*named, *ignored}) < len(named) + len(ignored):
         raise UserError(
-            f"{source} has no column called label, class, target or y. Name the one that holds "
-            f"the labels with --label_column. Its columns are {listed(names)}."
+            "--label_column, --client_column, --privacy_unit and --ignore_columns must name "
+            "different columns."
         )
-    if client in labels or ignored & {*labels, client}:
-        raise UserError(
-            "--label_column, --client_column and --ignore_columns must name different columns."
-        )
-    rest = [i for i in range(len(names)) if i not in {*labels, client, *ignored}]
-    for column in (*labels, client):
-        if column is not None and any(names[i] == names[column] for i in rest):
+    for column in named:
+        if any(names[i] == names[column] for i in set(range(len(names))) - {column, *ignored}):
             raise UserError(f"{source} has two columns called {names[column]!r}. Rename one.")
-    split = next((i for i in rest if naming.tells_split(names[i], first_row[i])), None)
-    declared = set(map(plain, settings.categorical_columns))
-    unsure = [i for i in rest if plain(names[i]) not in declared]
-    indexes = [i for i in unsure if _INDEX.fullmatch(plain(names[i]))]
-    indexes += [i for i in unsure if _is_annotation(names[i], first_row[i])]
-    ids = [i for i in unsure if _EXAMPLE_ID.fullmatch(plain(names[i]))]
-    rest = [i for i in rest if i not in {split, *indexes, *ids}]
-
-    features = _whole_input(names, rest, packed, source) or _pixels(names, rest, settings)
-    pixels = bool(features) and plain(names[features[0]]) not in ("feature", "features")
-    features = features or rest
-    if not features:
-        raise UserError(f"{source} has no column left for features: {listed(names)}.")
-    unused = sorted({*rest, *ids} - set(features))
-    if client is None and not has_clients and not settings.client_column:
-        # Simulated clients would silently stand in for real ones, and weaken the guarantee.
-        for i in unused:
-            name = naming.as_flag_value([names[i]])
-            raise UserError(
-                f"{source} has a column {names[i]!r} that may name clients. Say so with "
-                f"--client_column={name}, or give --ignore_columns={name} if it does not."
-            )
-
-    plural = "s" * (len(labels) > 1)
-    notes = [f"Labels come from the column{plural} {listed([names[i] for i in labels])}."]
-    if client is not None:
-        notes.append(f"Clients come from the column {names[client]!r}.")
-    if not pixels and features[0] not in packed:
-        notes.append(f"The features are {listed([names[i] for i in features])}.")
-    if dropped := sorted({*indexes, *unused}):
-        left_out = listed([names[i] or "(no name)" for i in dropped])
-        notes.append(f"These columns were left out: {left_out}.")
-    return Layout(labels, client, split, features, pixels, tuple(notes))
+    ignored |= left_out - {*named, *inputs}
+    return Roles(
+        labels, client, person, [i for i in splits if i not in {*named, *ignored}], ignored
+    )
 
 
-def _features_alone(
-    names: Sequence[str], packed: Collection[int], source: str, settings: DataSettings
-) -> Layout:
-    """Columns that may be labels or clients are set aside, if the model does not name its own."""
-    roles = {plain(name) for name in (*settings.ignore_columns, settings.client_column or "")}
-    rest = [
-        i
-        for i, name in enumerate(names)
-        if plain(name) not in roles
-        and not (naming.names_label(name, settings) or naming.names_clients(name))
-        and not (_INDEX.fullmatch(plain(name)) or _EXAMPLE_ID.fullmatch(plain(name)))
-        and not naming.tells_split(name, "")
-    ]
-    features = _whole_input(names, rest, packed, source) or _pixels(names, rest, settings)
-    if not (features or rest):
-        raise UserError(f"{source} has no column left for features: {listed(names)}.")
-    pixels = bool(features) and plain(names[features[0]]) not in ("feature", "features")
-    return Layout([], None, None, features or rest, pixels, ())
+def _no_labels(header: Header, request: Request) -> str:
+    names, schema = header.names, request.schema
+    if schema and schema.label_columns:
+        lack = f"lacks {listed(schema.label_columns)}, which had the model's labels. Name the one"
+    elif any(naming.has_role(name, naming.TEXT) for name in names):
+        lack = (
+            "has text and no column of labels. Add --task=next_token to predict the text itself, "
+            "or name the one"
+        )
+    else:
+        lack = "has no column called label, class, target or y. Name the one"
+    return (
+        f"{header.source} {lack} that holds the labels with --label_column. Its columns are "
+        f"{listed(names)}."
+    )
 
 
-def _is_annotation(name: str, first_value: Any) -> bool:
-    """Whether a column is text for people to read. Other text is taken for categories."""
-    named = _ANNOTATION.fullmatch(plain(name)) is not None
-    return named and not isinstance(first_value, bytes) and not numerals.is_number(str(first_value))
+def find_inputs(header: Header, rest: Sequence[int], request: Request) -> tuple[list[int], bool]:
+    """Returns the columns among `rest` that may be inputs, and whether they are pixels.
 
-
-def _whole_input(
-    names: Sequence[str], rest: list[int], packed: Collection[int], source: str
-) -> list[int]:
-    found = [i for i in rest if i in packed]
-    if len(found) > 1:
+    That is one column if it holds whole inputs or is plainly the text.
+    """
+    names, settings, schema = header.names, request.settings, request.schema
+    wanted = [*settings.categorical_columns, *(schema.feature_names if schema else ())]
+    kept = set(line_up(names, wanted))
+    rest = [i for i in rest if i in kept or not is_numbering(names[i])]
+    common = [i for i in rest if i not in header.rare]
+    packed = [i for i in common if i in header.packed]
+    if (text := _text(header, common, request)) is not None:
+        return [text], False
+    if len(packed) > 1:
         raise UserError(
-            f"{source} has arrays in {listed([names[i] for i in found])}. Keep one as the "
+            f"{header.source} has arrays in {listed([names[i] for i in packed])}. Keep one as the "
             "input, and give the others to --ignore_columns."
         )
-    return found
+    if pixels := _pixels(names, common, request):
+        return pixels, True
+    if not rest:
+        raise UserError(f"{header.source} has no column left for features: {listed(names)}.")
+    return packed or (common if request.image_shape else rest), bool(request.image_shape)
 
 
-def _pixels(names: Sequence[str], rest: list[int], settings: DataSettings) -> list[int]:
+def is_numbering(name: str) -> bool:
+    """Whether a column only tells rows apart."""
+    return bool(_INDEX.fullmatch(plain(name)) or _EXAMPLE_ID.fullmatch(plain(name)))
+
+
+def _text(header: Header, rest: Sequence[int], request: Request) -> int | None:
+    names, settings, schema = header.names, request.settings, request.schema
+    if settings.text_column:
+        found = naming.position(names, settings.text_column, "text_column", header.source)
+        if found not in rest and found not in header.rare:
+            raise UserError("--text_column names a column that another flag names too.")
+        return found
+    if schema and schema.text_column and (own := line_up(names, [schema.text_column])[0]) in rest:
+        return own
+    if not request.wants_text:
+        may_be = not schema and settings.task == "classification" and not header.packed
+        usual = [i for i in rest if naming.has_role(names[i], naming.TEXT)] * may_be
+        return next((i for i in usual if len(rest) == 1 or plain(names[i]) == "text"), None)
+    others = set(range(len(names))) - set(rest)
+    advice = "Name the column of text with --text_column."
+    usual_one = naming.detect(names, (*naming.TEXT, frozenset("x")), header.source, advice, others)
+    if usual_one is None and len(rest) != 1:
+        raise UserError(f"{header.source} has the columns {listed(names)}. {advice}")
+    return rest[0] if usual_one is None else usual_one
+
+
+def _pixels(names: Sequence[str], rest: Sequence[int], request: Request) -> list[int]:
     """Returns the columns that are named as an image's pixels, in the order of their numbers."""
     numbered = {}
     for i in rest:
         if match := _PIXEL.fullmatch(names[i]):
             numbered[i] = (int(match[1]), int(match[2] or 0))
-    size = math.prod(settings.shape_of_images or (28, 28))
-    if settings.as_table or len(numbered) != size:
+    is_table = request.schema.form != "images" if request.schema else request.settings.as_table
+    if is_table or len(numbered) != math.prod(request.image_shape or (28, 28)):
         return []
     return sorted(numbered, key=numbered.__getitem__)

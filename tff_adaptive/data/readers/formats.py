@@ -4,9 +4,11 @@ import importlib
 import os
 import re
 
-from tff_adaptive.data.examples import Examples
-from tff_adaptive.data.inputs import Inputs
 from tff_adaptive.data.readers import archives, idx
+from tff_adaptive.data.rows import (
+    Request,
+    Rows,
+)
 from tff_adaptive.errors import UserError
 
 _SIGNATURES = {
@@ -14,7 +16,7 @@ _SIGNATURES = {
     b"PAR1\x15": "Parquet",
     b"\xd0\xcf\x11\xe0": "workbook",
 }
-# Each has `read(path, source, inputs)`, and is imported only when needed, since some are slow.
+# Each has `read(path, source, request)`, and is imported only when needed, since some are slow.
 _MODULES = {
     "npz": "npz",
     "SQLite": "sqlite",
@@ -75,19 +77,16 @@ def kind_of(file: archives.File) -> str:
 
 
 def read_file(
-    file: archives.File, kind: str, unpacker: archives.Unpacker, inputs: Inputs
-) -> Examples:
+    file: archives.File, kind: str, unpacker: archives.Unpacker, request: Request
+) -> Rows:
     """Reads one file."""
     if kind == "IDX":
-        return idx.read(file, unpacker, inputs)
+        return idx.read(file, unpacker, request)
     reader = importlib.import_module(f"{__package__}.{_MODULES[kind]}")
-    inputs.consulted |= {"client_column", "label_column", "ignore_columns"}
     if kind == "CSV":
         from tff_adaptive.data.readers import text_lines
 
-        if (lines := text_lines.read(file.content, str(file.path), inputs)) is not None:
+        if (lines := text_lines.read(file.content, str(file.path), request)) is not None:
             return lines
-    examples = reader.read(file.content, str(file.path), inputs)
-    if kind == "CSV" and inputs.settings.reading_version > 1:
-        return idx.with_emnist_classes(examples, file)
-    return examples
+    rows = reader.read(file.content, str(file.path), request)
+    return idx.with_emnist_classes(rows, file) if kind == "CSV" else rows

@@ -1,141 +1,107 @@
-"""Examples from a table of text cells: a CSV or TSV file, or a worksheet."""
+"""Rows from a table of text cells: a CSV or TSV file, or a worksheet."""
 
-import contextlib
 import dataclasses
 import math
-import re
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from tff_adaptive.data import naming
-from tff_adaptive.data.examples import Coded, Examples, Place
-from tff_adaptive.data.inputs import Inputs
-from tff_adaptive.data.readers import texts
-from tff_adaptive.data.readers.table import Table
-from tff_adaptive.data.settings import DataSettings
+from tff_adaptive.data.cells import Cells
+from tff_adaptive.data.readers.table import rows_of
+from tff_adaptive.data.rows import Request, Rows
+from tff_adaptive.data.schema import positions
 from tff_adaptive.errors import UserError
-from tff_adaptive.problems import Problems
-from tff_adaptive.tables import delimited, numerals, typed
+from tff_adaptive.tables import delimited
 from tff_adaptive.tables.grid import Grid, TextTable, find_table
 from tff_adaptive.tables.names import cleaned, plain
 
-_BLOCK_CELLS = 1 << 22
 _KAGGLE_WIDTH = 1 + 28 * 28
-_DECIMAL_COMMA = re.compile(r"(-?\d+),(\d+)")
 
 
-def read(path: Path, source: str, inputs: Inputs) -> Examples:
+def read(path: Path, source: str, request: Request) -> Rows:
     """Reads the text file at `path`, which messages call `source`."""
-    return read_grid(delimited.read_grid(path, source), inputs)
+    return read_grid(delimited.read_grid(path, source), request)
 
 
-def read_grid(grid: Grid, inputs: Inputs) -> Examples:
-    """Finds the table among the cells, gives its columns their roles, and reads them."""
-    settings = inputs.settings
-    of_model = () if inputs.labelled else inputs.feature_names
-    known = {plain(name) for name in of_model if not name.isdecimal()}
+def is_key(cell: str, request: Request) -> bool:
+    """Whether a cell names a column that the header must have."""
+    settings, schema = request.settings, request.schema
+    known = (*schema.feature_names, *schema.label_columns, schema.text_column) if schema else ()
+    if plain(cell) in {plain(name) for name in known if name and not name.isdecimal()}:
+        return True
+    if request.wants_text and naming.names_text(cell, settings) and not cell.isdecimal():
+        return True
+    return naming.names_label(cell, settings)
 
-    def is_key(cell: str) -> bool:
-        if (texts.is_asked_for(settings) or inputs.vocabulary) and texts.marks_header(
-            cell, settings
-        ):
-            return True
-        return naming.names_label(cell, settings) or plain(cell) in known
 
-    text = find_table(grid, is_key, lambda cell: naming.names_role(cell) or plain(cell) in known)
-    if not any(map(is_key, text.names)):
-        text = find_table(grid, lambda cell: texts.marks_header(cell, settings), naming.names_role)
-    source = text.source
+def _table(grid: Grid, request: Request) -> TextTable:
+    settings, every_row = request.settings, not request.labelled
+    text = find_table(grid, lambda cell: is_key(cell, request), naming.names_role, every_row)
+    if not any(is_key(name, request) for name in text.names):
+        text = find_table(
+            grid,
+            lambda cell: naming.names_text(cell, settings) or naming.names_role(cell),
+            naming.names_role,
+            every_row,
+        )
+    # Columns that go by their numbers have no header, even if every cell is a word.
+    named = [settings.label_column, settings.text_column]
+    if schema := request.schema:
+        named += [*schema.label_columns, schema.text_column, *schema.feature_names]
+    numbers = [name for name in named if name and name.isdecimal()]
+    is_usual = any(naming.names_role(n) or is_key(n, request) for n in text.names)
+    if text.has_header and numbers and not is_usual:
+        return find_table(grid, bool, bool, every_row, has_header=False)
+    return text
+
+
+def read_grid(grid: Grid, request: Request) -> Rows:
+    """Finds the table among the cells, and gives its columns their roles."""
+    text, schema = _table(grid, request), request.schema
+    source, names = text.source, text.names
     if not len(text.lines):
         raise UserError(f"{source} has a header but no examples.")
-    if texts.holds_text(text.names, [column[0].as_py() for column in text.columns], inputs):
-        return texts.read_table(text, inputs)
-    size = len(of_model) or math.prod(settings.shape_of_images or ())
-    if not text.has_header and not inputs.labelled and len(text.names) != size + 1:
-        if len(text.names) == size:
-            own = list(of_model) or [f"pixel{i}" for i in range(size)]
-            text = dataclasses.replace(text, names=own)
-    elif not text.has_header and not settings.label_column:
-        _check_label_is_first(text, settings)
-        text = dataclasses.replace(text, names=["label", *text.names[1:]])
-    table = Table(text.names, [column[0].as_py() for column in text.columns], source, inputs)
-    layout = table.layout
-    if text.totals and 0 not in layout.labels and inputs.labelled:
+    size = math.prod(request.image_shape or (schema.shape if schema else ()))
+    is_bare = not text.has_header and not request.labelled and len(names) == size
+    has_labels = schema and schema.label_columns and set(schema.label_columns) <= set(names)
+    if is_bare and schema:
+        names = [c.name for c in schema.columns] or [f"pixel{i}" for i in range(size)]
+    elif not (text.has_header or request.settings.label_column or request.wants_text or has_labels):
+        _check_label_is_first(text, request)
+        names = ["label", *names[1:]]
+    # The place outlives this call, so it must not keep the cells in memory.
+    place = dataclasses.replace(text, columns=[]).place
+    rows = rows_of(names, [Cells((column,)) for column in text.columns], source, place, request)
+    if text.totals and names[0] not in rows.labels and request.labelled and not request.wants_text:
         # They would pass for examples of a client called Total.
         lines = " and ".join(map(str, text.totals[:10]))
         raise UserError(f"{source}, line {lines} is a row of totals. Remove it.")
-    inputs.consulted.add("decimal_mark")
-    mark, is_regression = settings.decimal_mark, settings.task == "regression"
-    if mark == "auto":
-        advice = "Give --decimal_mark=point or --decimal_mark=comma."
-        mark = typed.decimal_mark(text, layout.features + layout.labels * is_regression, advice)
-
-    def names(column: int) -> Coded:
-        cells, codes = typed.coded(text.columns[column])
-        return Coded([_name(cleaned(c), mark, column in layout.labels) for c in cells], codes)
-
-    # The places outlive this call, so they must not keep the cells in memory.
-    place = dataclasses.replace(text, columns=[]).place
-    features = _feature_blocks(text, layout.features, mark, place)
-    table.add(names, place, features=features, text=text.columns.__getitem__, mark=mark)
-    examples = table.finish()
-    name = Path(source).name.lower()
-    kaggle = not text.has_header and len(text.names) == _KAGGLE_WIDTH and layout.features[0] == 1
-    if kaggle and ("emnist" in name or "mnist" not in name):
+    name, why = Path(source).name.lower(), None
+    is_kaggle = names == ["label", *positions(_KAGGLE_WIDTH)[1:]] or "1" in rows.labels
+    is_kaggle &= rows.is_packed and not text.has_header and len(names) == _KAGGLE_WIDTH
+    if is_kaggle and ("emnist" in name or "mnist" not in name):
         why = "a label and 784 pixels with no header is the layout of Kaggle's EMNIST"
-        return dataclasses.replace(examples, transposed=why)
-    return examples
+    return dataclasses.replace(
+        rows, has_header=text.has_header, transposed=why, format=text.separator or "workbook"
+    )
 
 
-def _check_label_is_first(text: TextTable, settings: DataSettings) -> None:
+def _check_label_is_first(text: TextTable, request: Request) -> None:
     """Only a file of images may leave out both its header and `--label_column`."""
     width = len(text.names)
-    if width != _KAGGLE_WIDTH and not settings.shape_of_images:
+    if not request.labelled and not request.image_shape:
+        raise UserError(
+            f"{text.source} has no header, and {width:,} columns where the model takes "
+            f"{len(request.schema.columns if request.schema else ()):,}. Add a header."
+        )
+    if width != _KAGGLE_WIDTH and not request.image_shape:
         raise UserError(
             f"{text.source} has no header. Add one, or give the columns by number, as in "
             f"--label_column={width} --client_column=1."
         )
     # A corner pixel is always background. A file that starts with one has its labels last.
-    first, last = (set(map(cleaned, text.columns[end][:20].to_pylist())) for end in (0, -1))
+    first, last = (set(map(cleaned, text.columns[end].unique().to_pylist())) for end in (0, -1))
     if any(first <= same and not last <= same for same in ({"0", "0.0"}, {"255", "255.0"})):
         raise UserError(
             f"{text.source} has no header, and its labels seem not to come first. Give "
             f"--label_column=1 or --label_column={width}."
         )
-
-
-def _name(cell: str, mark: str, is_label: bool) -> str:
-    """Reads `2,0` as 2.0, so that it names the same class or client as `2`."""
-    match = _DECIMAL_COMMA.fullmatch(cell)
-    if not match or (len(match[2]) == 3 and mark != "comma"):
-        return cell
-    return f"{match[1]}.{match[2]}" if is_label or match[2] == "0" else cell
-
-
-def _feature_blocks(
-    text: TextTable, columns: Sequence[int], mark: str, place: Place
-) -> Iterator[tuple[np.ndarray, Place]]:
-    """Yields the features as numbers. At the end, refuses every column that has anything else."""
-    step = max(1, _BLOCK_CELLS // len(columns))
-    bad: dict[int, list[np.ndarray]] = {}
-    for start in range(0, len(text.lines), step):
-        with contextlib.suppress(ValueError):  # Pixels are mostly bytes, which are read faster.
-            levels = [text.columns[i].slice(start, step).cast("uint8").to_numpy() for i in columns]
-            yield np.array(levels).T.copy(), lambda row, start=start: place(start + row)  # type: ignore[misc]
-            continue
-        block = np.array([typed.numbers(text.columns[i].slice(start, step), mark) for i in columns])
-        unfit = ~(np.abs(block) <= np.finfo(np.float32).max)
-        for i in np.flatnonzero(unfit.any(axis=1)):
-            bad.setdefault(columns[i], []).append(start + np.flatnonzero(unfit[i]))
-        if not bad:
-            yield block.T, lambda row, start=start: place(start + row)  # type: ignore[misc]
-    with Problems() as problems:
-        for column in sorted(bad):
-            rows = np.concatenate(bad[column])
-            where = f"{place(rows[0])}, column {text.names[column]!r}"
-            error = numerals.refusal(where, text.columns[column][rows[0]].as_py(), mark)
-            problems.add(
-                f"{error}" + f" The column has {len(rows):,} such cells." * (len(rows) > 1)
-            )

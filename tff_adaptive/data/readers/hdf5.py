@@ -7,25 +7,28 @@ import numpy as np
 
 from tff_adaptive import limits
 from tff_adaptive.data import naming
-from tff_adaptive.data.examples import Examples
-from tff_adaptive.data.inputs import Inputs
 from tff_adaptive.data.readers import arrays
 from tff_adaptive.data.readers.table import Batches
+from tff_adaptive.data.rows import (
+    Request,
+    Rows,
+    numbered,
+)
 from tff_adaptive.errors import UserError
 from tff_adaptive.problems import DamagedFile
 
 
-def read(path: Path, source: str, inputs: Inputs) -> Examples:
+def read(path: Path, source: str, request: Request) -> Rows:
     """Reads the file at `path`, which messages call `source`."""
     try:
         with h5py.File(path, "r") as file:
             if isinstance(file.get("examples"), h5py.Group):
-                return _read_clients(file["examples"], source, inputs)
+                return _read_clients(file["examples"], source, request)
             if _has_a_group_for_each_client(file):
-                return _read_clients(file, source, inputs)
+                return _read_clients(file, source, request)
             names: list[str] = []
             file.visititems(lambda n, i: names.append(n) if isinstance(i, h5py.Dataset) else None)
-            return arrays.read(names, lambda name: _array(file[name], source), source, inputs)
+            return arrays.read(names, lambda name: _array(file[name], source), source, request)
     except (OSError, KeyError, RuntimeError) as error:
         raise DamagedFile(source, error) from None
 
@@ -36,14 +39,14 @@ def _has_a_group_for_each_client(file: h5py.File) -> bool:
     return alike and all(naming.split_in(name)[0] is None for name in file)
 
 
-def _read_clients(clients: h5py.Group, source: str, inputs: Inputs) -> Examples:
-    batches = Batches(source, inputs)
+def _read_clients(clients: h5py.Group, source: str, request: Request) -> Rows:
+    batches = Batches(source, request, is_open=True)
     for client, group in clients.items():
         where = f"{source}, client {client!r}"
         if not isinstance(group, h5py.Group):
             raise UserError(f"{where} must be a group of arrays, such as pixels and label.")
         columns = {n: _array(d, source) for n, d in group.items() if isinstance(d, h5py.Dataset)}
-        batches.add(columns, lambda row, at=where: f"{at}, example {row + 1}", clients=client)  # type: ignore[misc]
+        batches.add(columns, numbered(f"{where}, example "), clients=client)
     return batches.finish()
 
 

@@ -8,9 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from tff_adaptive import limits
-from tff_adaptive.data.examples import Examples, Names
-from tff_adaptive.data.inputs import Inputs
+from tff_adaptive.data.cells import Cells
 from tff_adaptive.data.readers.archives import File, Unpacker
+from tff_adaptive.data.rows import (
+    Request,
+    Rows,
+    by_number,
+    numbered,
+)
 from tff_adaptive.errors import UserError
 from tff_adaptive.problems import DamagedFile
 from tff_adaptive.tables.names import plain
@@ -50,47 +55,41 @@ def _stem(path: Path) -> str:
     return plain(re.sub(r"images?|labels?|idx\d?|ubyte|\.(gz|bz2|xz)$", "", path.name.lower()))
 
 
-def read(file: File, unpacker: Unpacker, inputs: Inputs) -> Examples:
+def read(file: File, unpacker: Unpacker, request: Request) -> Rows:
     """Reads a file of images and the labels beside it."""
-    labels = partner(file, unpacker) if inputs.labelled else file
+    labels = partner(file, unpacker) if request.labelled else file
     x, path, labels_path = _array(file), file.path, labels.path
-    y = _array(labels) if inputs.labelled else np.zeros(len(x), np.uint8)
+    y = _array(labels) if request.labelled else np.zeros(len(x), np.uint8)
     if len(x) != len(y):
         raise UserError(
             f"{path} has {len(x):,} images but {labels_path} has {len(y):,} labels. Check that "
             "they belong together."
         )
-    name = path.name.lower()
-    transposed = None
-    if _is_emnist(file):
-        transposed = "EMNIST's IDX files store them column by column"
-    elif "mnist" not in name and x.shape[1:] == (28, 28) and len(y) and y.max() in (26, 46, 61):
-        transposed = "their labels are those of EMNIST, which stores them column by column"
-    inputs.add(x, lambda row: f"{path}, image {row + 1}", called="images" * (x.dtype == np.uint8))
-
-    def place(row: int) -> str:
-        return f"{labels_path}, label {row + 1}"
-
-    examples = Examples(Names.of(y, "label", place), place, transposed=transposed)
-    return with_emnist_classes(examples, file) if inputs.labelled else examples
+    rows = Rows(
+        str(path),
+        numbered(f"{path}, image "),
+        ["images" if x.dtype == np.uint8 else "x"],
+        [Cells.of(x)],
+        is_packed=True,
+        labels={"label": Cells.of(y)},
+        transposed="EMNIST's IDX files store them column by column" if _is_emnist(file) else None,
+        format="mnist" if "mnist" in path.name.lower() else "idx",
+    )
+    return with_emnist_classes(rows, file)
 
 
 def _is_emnist(file: File) -> bool:
     return bool(re.search(r"(?<!f)emnist", file.path.name.lower()))
 
 
-def with_emnist_classes(examples: Examples, file: File) -> Examples:
+def with_emnist_classes(rows: Rows, file: File) -> Rows:
     """Names the classes of NIST's EMNIST sets, whether they come as IDX or as Kaggle's CSV."""
-    if not isinstance(examples.labels, Names):
-        return examples
-    values, codes = examples.labels.values, examples.labels.codes
-    if not _is_emnist(file) or not all(value.isdecimal() for value in values):
-        return examples
-    if "letters" in file.path.name.lower() and all(1 <= int(value) <= 26 for value in values):
-        labels = Names.coded([int(value) - 1 for value in values], codes, "label", examples.place)
-        notes = (*examples.notes, "EMNIST's letters are numbered from 1: labels were lowered by 1.")
-        return dataclasses.replace(examples, labels=labels, class_names=_LETTERS, notes=notes)
-    return dataclasses.replace(examples, class_names=_mapping(file.stored))
+    if not _is_emnist(file) or not rows.is_packed:
+        return rows
+    if "letters" in file.path.name.lower():  # They are numbered from 1.
+        names = {str(number): letter for number, letter in enumerate(_LETTERS, 1)}
+        return dataclasses.replace(rows, class_names=names)
+    return dataclasses.replace(rows, class_names=by_number(_mapping(file.stored) or ()))
 
 
 def _mapping(path: Path) -> tuple[str, ...] | None:

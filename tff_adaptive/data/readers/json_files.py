@@ -9,9 +9,13 @@ from typing import Any
 import numpy as np
 
 from tff_adaptive.data import naming
-from tff_adaptive.data.examples import Examples, Place
-from tff_adaptive.data.inputs import Inputs
 from tff_adaptive.data.readers.table import Batches
+from tff_adaptive.data.rows import (
+    Place,
+    Request,
+    Rows,
+    numbered,
+)
 from tff_adaptive.errors import UserError
 from tff_adaptive.tables.names import as_name, listed, plain
 from tff_adaptive.tables.text import json_values
@@ -24,9 +28,9 @@ _SHAPES = (
 )
 
 
-def read(path: Path, source: str, inputs: Inputs) -> Examples:
+def read(path: Path, source: str, request: Request) -> Rows:
     """Reads the JSON or JSON Lines file at `path`, which messages call `source`."""
-    batches = Batches(source, inputs)
+    batches = Batches(source, request, is_open=True)
     values = json_values(path, source)
     first = next(values)
     second = next(values, None)
@@ -56,12 +60,14 @@ def _add_document(batches: Batches, value: Any, where: str, split: int | None) -
             if naming.split_named(key) is not None:
                 _add_document(batches, item, f"{where}, {key!r}", naming.split_named(key))
     elif isinstance(named.get("columns"), list) and isinstance(named.get("data"), list):
+        batches.is_open = False
         _add_rows(batches, named["columns"], named["data"], where, split)
     elif len(tables) == 1 and _WRAPPERS.fullmatch(plain(tables[0])):
         _add_document(batches, value[tables[0]], where, split)
     elif nested and (len(tables) == len(nested) or all(map(_holds_arrays, nested.values()))):
         _add_clients(batches, value, where, split)
     elif len(nested) > 1:
+        batches.is_open = False
         _add_columns(batches, nested, where, split)
     else:
         raise UserError(f"{where} has the keys {listed(list(value))}. {_SHAPES}")
@@ -126,7 +132,31 @@ def _add_columns(
     }
     if any(isinstance(column, dict) and len(column) > len(index) for column in given.values()):
         raise UserError(f"{where} has columns of different lengths. {_SHAPES}")
-    batches.add(columns, lambda row: f"{where}, example {row + 1}", clients=client, split=split)
+    if client is not None:
+        columns = _without_windows(columns, where, batches.request)
+    batches.add(columns, numbered(f"{where}, example "), clients=client, split=split)
+
+
+def _without_windows(columns: dict[str, Any], where: str, request: Request) -> dict[str, Any]:
+    """Joins LEAF's sliding windows of text, each with the character that follows, into texts."""
+    windows, following, settings = columns.get("x", ()), columns.get("y", ()), request.settings
+    pairs = list(zip(windows, following, strict=False))
+    if not pairs or not all(type(x) is type(y) is str and len(y) == 1 for x, y in pairs):
+        return columns
+    if settings.task != "next_token":
+        if not settings.label_column and all(len(x) == 80 and not y.isdigit() for x, y in pairs):
+            raise UserError(
+                f"{where} has windows of text, each with the character that follows. Add "
+                "--task=next_token, or --label_column=y if those characters are classes."
+            )
+        return columns
+    texts: list[list[str]] = []
+    expected = None
+    for window, character in pairs:
+        texts += [[window]] * (window != expected)
+        texts[-1].append(character)
+        expected = window[1:] + character
+    return {"x": list(map("".join, texts))}
 
 
 def _add_rows(batches: Batches, names: list, rows: list, where: str, split: int | None) -> None:
@@ -165,4 +195,4 @@ def _places(places: list[str]) -> Place:
     """Keeps a batch's places as numbers, since a string for every row would outweigh the rows."""
     prefix = places[0].rpartition(" ")[0]
     numbers = np.array([place.rpartition(" ")[2] for place in places], np.int64)
-    return lambda row: f"{prefix} {numbers[row]}"
+    return numbered(f"{prefix} ", numbers)

@@ -1,5 +1,6 @@
 """NumPy's .npz: our own layout, and the usual other names for its arrays."""
 
+import dataclasses
 import errno
 import math
 import struct
@@ -13,9 +14,11 @@ import numpy as np
 from isal import isal_zlib
 
 from tff_adaptive import limits
-from tff_adaptive.data.examples import Examples
-from tff_adaptive.data.inputs import Inputs
 from tff_adaptive.data.readers import arrays
+from tff_adaptive.data.rows import (
+    Request,
+    Rows,
+)
 from tff_adaptive.errors import UserError
 from tff_adaptive.problems import DamagedFile
 
@@ -37,7 +40,7 @@ _SMALLEST_MAPPED = 1 << 26
 _BLOCK = 1 << 18
 
 
-def read(path: Path, source: str, inputs: Inputs) -> Examples:
+def read(path: Path, source: str, request: Request) -> Rows:
     """Reads the .npz at `path`, which messages call `source`. Large stored arrays are mapped."""
     try:
         with zipfile.ZipFile(path) as archive:
@@ -48,13 +51,13 @@ def read(path: Path, source: str, inputs: Inputs) -> Examples:
             }
             if set(members) in ({"arr_0", "arr_1"}, set(_UNNAMED)):
                 members = {_UNNAMED[name]: member for name, member in members.items()}
-            inputs.conventional = set(members) >= _OWN_LAYOUT
-            return arrays.read(
+            rows = arrays.read(
                 list(members),
                 lambda name: _array(path, source, archive, members[name]),
                 source,
-                inputs,
+                request,
             )
+            return dataclasses.replace(rows, conventional=set(members) >= _OWN_LAYOUT)
     except UserError:
         raise
     except _FAULTS as error:

@@ -5,14 +5,22 @@ import difflib
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import unquote
 
 import numpy as np
 
 from tff_adaptive.data import naming
-from tff_adaptive.data.examples import TEST, TRAIN, Examples, Names, join
-from tff_adaptive.data.inputs import Inputs
+from tff_adaptive.data.cells import Cells
 from tff_adaptive.data.readers import archives, formats, idx
 from tff_adaptive.data.readers.archives import File, Unpacker
+from tff_adaptive.data.rows import (
+    TEST,
+    TRAIN,
+    Names,
+    Request,
+    Rows,
+    join,
+)
 from tff_adaptive.errors import UserError
 from tff_adaptive.files import scratch
 from tff_adaptive.problems import Problems, warn
@@ -34,9 +42,10 @@ class _Part:
     split: int | None
     # What the file's place is called once its split and suffixes are taken away.
     name: str
+    constants: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
-def read(path: Path, inputs: Inputs) -> Examples:
+def read(path: Path, request: Request) -> Rows:
     """Reads the file, folder or archive at `path`."""
     if not path.is_dir() and not path.is_file():
         raise _missing(path)
@@ -44,25 +53,41 @@ def read(path: Path, inputs: Inputs) -> Examples:
         unpacker = Unpacker(folder)
         given = unpacker.open(path, path)
         if given.content.is_file():
-            parts = _with_test_file(given, unpacker)[: None if inputs.labelled else 1]
+            if not request.labelled and (alone := _one_input(given, request)) is not None:
+                return alone
+            parts = _with_test_file(given, unpacker)[: None if request.labelled else 1]
             notes = [f"The test split comes from {part.file.path.name}." for part in parts[1:]]
-            return _read_parts(given, parts, notes, unpacker, inputs)
+            return _read_parts(given, parts, notes, unpacker, request)
 
         from tff_adaptive.data.readers import pictures
 
-        as_version_1 = inputs.settings.reading_version == 1
-        suffixes = pictures.SUFFIXES_OF_VERSION_1 if as_version_1 else pictures.SUFFIXES
+        suffixes = pictures.SUFFIXES
         found = list(_walk(given.content, _DEEPEST))
         wanted = [p for p in found if not _NOT_DATA.fullmatch(p.name)]
         images = [p for p in wanted if p.suffix.lower() in suffixes]
         others = [p for p in wanted if p.suffix.lower() not in suffixes]
         in_folders = any(p.parent != given.content for p in images)
-        if len(images) > len(others) and (in_folders or not inputs.labelled):
+        if len(images) > len(others) and (in_folders or not request.labelled):
             _count_aloud(given, found, set(images), "named as images of a known type")
-            return pictures.read_folder(given, images, inputs)
-        parts, used = _parts_in(given, others, inputs.settings.classes, unpacker)
+            return pictures.read_folder(given, images, request)
+        parts, used = _parts_in(given, others, request.settings.classes, unpacker)
         _count_aloud(given, found, used, "part of the data set")
-        return _read_parts(given, parts, [], unpacker, inputs)
+        return _read_parts(given, parts, [], unpacker, request)
+
+
+def _one_input(file: File, request: Request) -> Rows | None:
+    """Reads one image, or one array of inputs, to predict for."""
+    from tff_adaptive.data.readers import arrays, pictures
+
+    if file.path.suffix.lower() in pictures.SUFFIXES:
+        return pictures.read_unlabelled(file, {file.path.name: file.content}, request)
+    if file.path.suffix != ".npy":
+        return None
+    try:
+        x = np.load(file.content, allow_pickle=False)
+    except (ValueError, EOFError) as error:
+        raise UserError(f"{file.path} cannot be read as a plain array: {error}") from None
+    return arrays.read(["x"], {"x": x}.get, str(file.path), request)
 
 
 def _count_aloud(folder: File, found: list[Path], used: set[Path], what: str) -> None:
@@ -74,36 +99,50 @@ def _count_aloud(folder: File, found: list[Path], used: set[Path], what: str) ->
 
 
 def _read_parts(
-    given: File, files: list[_Part], notes: list[str], unpacker: Unpacker, inputs: Inputs
-) -> Examples:
-    settings = inputs.settings
+    given: File, files: list[_Part], notes: list[str], unpacker: Unpacker, request: Request
+) -> Rows:
+    settings = request.settings
     by_file = settings.client_column == "filename" and given.content.is_dir()
     if by_file:
-        inputs.settings = dataclasses.replace(settings, client_column="none")
+        request = dataclasses.replace(
+            request, settings=dataclasses.replace(settings, client_column="none")
+        )
     parts = []
     with Problems() as problems:
         for file in files:
             with problems.collecting():
-                parts.append(formats.read_file(file.file, file.kind, unpacker, inputs))
-    inputs.settings = settings
-    if (
-        inputs.labelled
-        and not settings.client_column
-        and all(part.clients is None for part in parts)
-    ):
+                own = dataclasses.replace(request, constants=file.constants)
+                parts.append(formats.read_file(file.file, file.kind, unpacker, own))
+    is_unsaid = request.labelled and not settings.client_column
+    if is_unsaid and all(part.clients is None for part in parts):
         by_file = _are_clients(given.path, files)
-    if by_file:
-        inputs.consulted.add("client_column")
-        notes.append("Each file is one client.")
+    notes += ["Each file is one client."] * by_file
     for i, (file, part) in enumerate(zip(files, parts, strict=True)):
         if file.split is not None and (file.split != TRAIN or part.split is None):
-            part = dataclasses.replace(part, split=np.full(len(part), file.split, np.int8))
+            part = part.in_split(file.split)
         if by_file:
-            clients = Names.coded([file.name], np.zeros(len(part), int), "client id", part.place)
+            clients = Names.of(np.full(len(part), file.name), "client id", part.place)
             part = dataclasses.replace(part, clients=clients, client_column=None)
+        if _unpacked_name(file.file.path).suffix == ".test":
+            part = _without_full_stops(part)
         parts[i] = part
-    examples = join([(str(file.file.path), part) for file, part in zip(files, parts, strict=True)])
-    return dataclasses.replace(examples, notes=(*notes, *examples.notes))
+    rows = join(parts, str(given.path))
+    return dataclasses.replace(rows, notes=(*notes, *rows.notes))
+
+
+def _without_full_stops(rows: Rows) -> Rows:
+    """In the format of C4.5, which UCI's adult.test has, a full stop may end each record."""
+    labels = {}
+    for name, cells in rows.labels.items():
+        texts, codes = cells.texts
+        labels[name] = Cells.of([texts[code].rstrip().removesuffix(".") for code in codes.tolist()])
+    return dataclasses.replace(rows, labels=labels)
+
+
+def _constants(relative: Path) -> dict[str, str]:
+    """Returns the columns that folders such as `user=7` stand for, as Hive and Spark write them."""
+    pairs = (map(unquote, name.split("=", 1)) for name in relative.parts[:-1] if "=" in name)
+    return {key: value.replace("__HIVE_DEFAULT_PARTITION__", "") for key, value in pairs}
 
 
 def _missing(path: Path) -> UserError:
@@ -135,6 +174,7 @@ def _unpacked_name(path: Path) -> Path:
 
 def _split_and_name(relative: Path) -> tuple[int | None, str]:
     *folders, stem = _unpacked_name(relative).with_suffix("").parts
+    folders = [name for name in folders if "=" not in name]
     # The suffix may tell it too, as with adult.data and adult.test.
     places = [*folders, _unpacked_name(relative).suffix[1:]]
     told = [split for split in map(naming.split_named, places) if split is not None]
@@ -166,7 +206,8 @@ def _parts_in(
                 if kind == "IDX":
                     idx.partner(file, unpacker)
                 if kind != "IDX" or not idx.holds_labels(file):
-                    parts.append(_Part(file, kind, split, name))
+                    constants = _constants(stored.relative_to(folder.content))
+                    parts.append(_Part(file, kind, split, name, constants))
     if not parts:
         raise UserError(
             f"{folder.path} holds no data files, and no images in LABEL/ or CLIENT/LABEL/ folders."
@@ -207,6 +248,8 @@ def _are_clients(root: Path, files: list[_Part]) -> bool:
     """Whether files that name no clients are each a client's, and not pieces of one table."""
     if len({file.name for file in files}) == 1 or len({file.split for file in files}) == len(files):
         return False
+    if all(file.constants for file in files):
+        return False
     words = {plain(re.split(r"[\W\d_]", file.name)[0]) for file in files}
     if all(any(word in rank for rank in naming.CLIENT) for word in words):
         return True
@@ -214,5 +257,5 @@ def _are_clients(root: Path, files: list[_Part]) -> bool:
         return False
     raise UserError(
         f"{root} has several files and no client column. Give --client_column=filename if each "
-        "file is one client, or --client_column=none to pool them and simulate clients."
+        "file is one client, or --client_column=none to pool them and make each row one."
     )

@@ -11,9 +11,12 @@ import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory, text_format
 
 from tff_adaptive.data import naming
-from tff_adaptive.data.examples import Examples, Place
-from tff_adaptive.data.inputs import Inputs
 from tff_adaptive.data.readers.table import Batches
+from tff_adaptive.data.rows import (
+    Request,
+    Rows,
+    numbered,
+)
 from tff_adaptive.errors import UserError
 from tff_adaptive.problems import DamagedFile
 from tff_adaptive.tables.names import listed
@@ -36,13 +39,13 @@ message_type { name: "Example" field { name: "features" number: 1 type_name: ".F
 """
 
 
-def read(path: Path, source: str, inputs: Inputs) -> Examples:
+def read(path: Path, source: str, request: Request) -> Rows:
     """Reads the database at `path`, which messages call `source`."""
     _check_length(path, source)
     try:
         address = f"{path.resolve().as_uri()}?mode=ro"
         with contextlib.closing(sqlite3.connect(address, uri=True)) as database:
-            return _read(database, source, inputs)
+            return _read(database, source, request)
     except (sqlite3.DatabaseError, message.DecodeError) as error:
         raise DamagedFile(source, error) from None
 
@@ -58,7 +61,7 @@ def _check_length(path: Path, source: str) -> None:
         raise DamagedFile(source, f"it has {path.stat().st_size:,} of {expected:,} bytes")
 
 
-def _read(database: sqlite3.Connection, source: str, inputs: Inputs) -> Examples:
+def _read(database: sqlite3.Connection, source: str, request: Request) -> Rows:
     tables = [r[0] for r in database.execute("SELECT name FROM sqlite_master WHERE type='table'")]
     columns = {row[1] for row in database.execute("PRAGMA table_info(examples)")}
     if (
@@ -70,7 +73,7 @@ def _read(database: sqlite3.Connection, source: str, inputs: Inputs) -> Examples
             f"serialized_example_proto). It has {listed(tables)}: export one as CSV."
         )
     names = [row[0] for row in database.execute("SELECT DISTINCT split_name FROM examples")]
-    splits = _choose_splits(names, source, inputs.settings.classes)
+    splits = _choose_splits(names, source, request.settings.classes)
     # One pass in the order of storage is much faster than following an index.
     wanted = " OR ".join(["split_name IS ?"] * len(splits)) or "0"
     cursor = database.execute(
@@ -78,7 +81,7 @@ def _read(database: sqlite3.Connection, source: str, inputs: Inputs) -> Examples
         f"FROM examples NOT INDEXED WHERE {wanted}",
         list(splits),
     )
-    batches = Batches(source, inputs)
+    batches = Batches(source, request, is_open=True)
     counts: collections.Counter = collections.Counter()
     while rows := cursor.fetchmany(_BATCH_ROWS):
         numbers, split_names, clients, protos = zip(*rows, strict=True)
@@ -89,7 +92,7 @@ def _read(database: sqlite3.Connection, source: str, inputs: Inputs) -> Examples
             raise DamagedFile(source, f"row {numbers[0]} has no features")
         batches.add(
             {key: [features.get(key) for features in parsed] for key in keys},
-            _places(source, np.array(numbers)),
+            numbered(f"{source}, row ", np.array(numbers)),
             clients=list(clients),
             split=np.array([splits[name] for name in split_names]),
         )
@@ -100,10 +103,6 @@ def _read(database: sqlite3.Connection, source: str, inputs: Inputs) -> Examples
             if name in splits and count not in (None, found := counts[name, str(client)]):
                 raise DamagedFile(source, f"{client!r} has {found} of {count} examples in {name}")
     return batches.finish()
-
-
-def _places(source: str, numbers: np.ndarray) -> Place:
-    return lambda row: f"{source}, row {numbers[row]}"
 
 
 def _choose_splits(names: list[Any], source: str, classes: str) -> dict[Any, int]:

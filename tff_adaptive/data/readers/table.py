@@ -1,176 +1,163 @@
-"""Rows with named columns, batch by batch, whichever format they come from."""
+"""Rows with named columns, whichever format they come from."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tff_adaptive import limits
 from tff_adaptive.data import naming
-from tff_adaptive.data.examples import Examples, Names, Place, join
-from tff_adaptive.data.inputs import Inputs
-from tff_adaptive.data.readers import columns, labels, texts
+from tff_adaptive.data.cells import Cells, Content, Levels
+from tff_adaptive.data.readers import columns
+from tff_adaptive.data.rows import (
+    TRAIN,
+    Names,
+    Place,
+    Request,
+    Rows,
+    chained,
+    in_column,
+)
 from tff_adaptive.errors import UserError
-from tff_adaptive.problems import Problems
-from tff_adaptive.tables import numerals
-from tff_adaptive.tables.names import plain
+from tff_adaptive.tables.names import listed, plain
 
 _BLOCK_CELLS = 1 << 22
 
 
-class Table:
-    """Adds the features of each batch to `inputs`, and keeps the other columns."""
+def rows_of(
+    names: Sequence[str],
+    cells: Sequence[Cells],
+    source: str,
+    place: Place,
+    request: Request,
+    *,
+    clients: Names | None = None,
+    split: np.ndarray | None = None,
+    is_open: bool = False,
+) -> Rows:
+    """Sorts columns by their roles. `clients` and `split` are what the source says beside them."""
+    size, settings = len(cells[0]), request.settings
+    constants = {n: v for n, v in request.constants.items() if plain(n) not in map(plain, names)}
+    names = [*names, *constants]
+    cells = [*cells, *(Cells.of([value] * size) for value in constants.values())]
+    limits.check(source, "columns", len(names), limits.COLUMNS)
+    packed = [i for i, each in enumerate(cells) if 2 * each.packed_rows > size]
+    header = columns.Header(source, names, packed, _rare(cells, None) if is_open else ())
+    roles = columns.find_roles(
+        header, request, has_clients=clients is not None, needs_labels=not is_open
+    )
 
-    def __init__(
-        self,
-        names: Sequence[str],
-        first_row: Sequence[Any],
-        source: str,
-        inputs: Inputs,
-        *,
-        has_clients: bool = False,
-    ) -> None:
-        limits.check(source, "columns", len(names), limits.COLUMNS)
-        self.names, self._source, self._inputs = names, source, inputs
-        self._packed = {i for i, cell in enumerate(first_row) if _is_packed(cell)}
-        wanted = set(map(plain, inputs.feature_names))
-        own = [i for i, name in enumerate(names) if plain(name) in wanted]
-        if own and not inputs.labelled:  # The model's columns are all that counts.
-            self.layout = columns.Layout([], None, None, own, False, ())
-        else:
-            self.layout = columns.lay_out(
-                names,
-                first_row,
-                self._packed,
-                source,
-                inputs.settings,
-                has_clients=has_clients,
-                labelled=inputs.labelled,
-            )
-        self._whole = self.layout.features[0] in self._packed
-        if not self._whole and not self.layout.pixels:
-            own = self.layout.features
-            order = inputs.line_up([names[i] for i in own], source)
-            self.layout = dataclasses.replace(self.layout, features=[own[i] for i in order])
-        # Images have neither words nor gaps.
-        self.is_raw = not (self._whole or self.layout.pixels or inputs.settings.shape_of_images)
-        self.may_have_gaps = {*self.layout.labels, *self.layout.features * self.is_raw}
-        encoded = isinstance(first_row[self.layout.features[0]], bytes)
-        self._pictures = None
-        if self._whole and encoded:
-            from tff_adaptive.data.readers.pictures import Pictures
+    def ids(column: int, what: str) -> Names:
+        return Names.of(cells[column], what, in_column(place, names[column]))
 
-            self._pictures = Pictures(inputs)
-        self._parts: list[tuple[str, Examples]] = []
+    if roles.client is not None:
+        clients = ids(roles.client, "client id")
+    elif settings.client_column == "none" or not request.labelled:
+        clients = None
+    if is_open:  # However many rows a client has, it counts once.
+        header = dataclasses.replace(header, rare=_rare(cells, clients))
+        is_named = clients is not None and roles.client is None
+        roles = columns.find_roles(header, request, has_clients=is_named)
+    rest = [i for i in range(len(names)) if i not in roles.taken]
+    only = [i for i in rest if i not in header.rare and not columns.is_numbering(names[i])]
+    if is_open and [names[i] for i in only] == ["x"] and not request.schema and not packed:
+        # LEAF calls a text x, as it does an image.
+        is_text = np.mean(cells[only[0]].contents >= Content.WORD) > 0.5
+        names[only[0]] = "text" if is_text and not settings.text_column else "x"
+    inputs, are_pixels = columns.find_inputs(header, rest, request)
 
-    def add(
-        self,
-        get: Callable[[int], Any],
-        place: Place,
-        *,
-        features: Iterable[tuple[np.ndarray, Place]] | None = None,
-        clients: Any = None,
-        split: np.ndarray | None = None,
-        text: Callable[[int], Any] | None = None,
-        mark: str = "",
-    ) -> None:
-        """Adds a batch whose columns `get` returns by position. Refuses all bad columns at once.
+    told = [naming.split_codes(names[i], cells[i]) for i in roles.splits]
+    unsure = [i for i in rest if naming.may_tell_split(names[i]) and not (told or is_open)][:1]
+    told += [naming.split_codes(names[i], cells[i]).clip(TRAIN) for i in unsure]
+    for codes in told:
+        split = codes if split is None else np.where(split == TRAIN, codes, split)
+    if split is None and is_open:
+        split = np.zeros(size, np.int8)
+    spare = [i for i in rest if i not in (*inputs, *unsure)]
+    rows = Rows(
+        source,
+        place,
+        [names[i] for i in inputs],
+        [cells[i] for i in inputs],
+        labels={names[i]: cells[i] for i in roles.labels},
+        clients=clients,
+        client_column=None if roles.client is None else names[roles.client],
+        persons=None if roles.person is None else ids(roles.person, "person's id"),
+        split=split,
+        unsure_split=names[unsure[0]] if unsure else None,
+        spare={names[i]: cells[i] for i in spare if i not in header.rare},
+        is_open=is_open,
+        notes=_notes(names, roles, () if is_open else spare, is_open),
+    )
+    if not (are_pixels or inputs[0] in packed):
+        return rows
+    if inputs[0] not in packed:
+        return dataclasses.replace(rows, names=["pixels"], inputs=[_pixels(rows)], is_packed=True)
+    first = rows.inputs[0].parts[0]
+    if isinstance(first, list) and any(isinstance(cell, bytes) for cell in first):
+        from tff_adaptive.data.readers import pictures
 
-        `features` (blocks of rows), `clients` and `split` stand in for columns. A text table gives
-        its decimal `mark`, and its columns of `text` as they are written.
-        """
-        layout, names, settings = self.layout, self.names, self._inputs.settings
-        cells = text or get
+        decoded = pictures.decode(
+            rows.inputs[0].objects(), in_column(place, rows.names[0]), request
+        )
+        return dataclasses.replace(
+            rows, names=["images"], inputs=[decoded], is_packed=True, format="pictures"
+        )
+    return dataclasses.replace(rows, is_packed=True)
 
-        def at(column: int) -> Place:
-            return lambda row: f"{place(row)}, column {names[column]!r}"
 
-        label_place = at(layout.labels[0]) if layout.labels else place
-        with Problems() as problems:
-            with problems.collecting():
-                if not layout.labels:
-                    y, class_names = labels.none(len(cells(layout.features[0])))
-                elif settings.has_targets:
-                    given = {names[i]: cells(i) for i in layout.labels}
-                    y, class_names = labels.targets(
-                        given, settings.task, lambda name: at(names.index(name)), mark
-                    )
-                elif layout.labels[0] in self._packed:
-                    stacked = numerals.stacked(get(layout.labels[0]), label_place)
-                    y, class_names = labels.classes(stacked, label_place)
-                else:
-                    y, class_names = labels.classes(get(layout.labels[0]), label_place)
-            with problems.collecting():
-                if layout.client is not None:
-                    clients = Names.of(get(layout.client), "client id", at(layout.client))
-                elif clients is not None and self._inputs.settings.client_column != "none":
-                    clients = Names.of(clients, "client id", place)
-                else:
-                    clients = None
-            with problems.collecting():
-                if layout.split is not None:
-                    told = Names.of(get(layout.split), "split", at(layout.split))
-                    split = naming.split_codes(names[layout.split], told, at(layout.split))
-            with problems.collecting():
-                if self.is_raw:
-                    self._add_columns(cells, place, mark)
-                else:
-                    called = names[layout.features[0]] if self._whole else "pixels"
-                    for block, where in features or self._features(get, at, place):
-                        called = called if layout.pixels else "features"
-                        self._inputs.add(block, where, called=called)
-            if problems.found:
-                with problems.collecting():
-                    self._inputs.words.check()
-        column = None if layout.client is None else names[layout.client]
-        part = Examples(y, label_place, clients, split, class_names, client_column=column)
-        self._parts.append((self._source, part))
+def _rare(cells: Sequence[Cells], clients: Names | None) -> set[int]:
+    """Returns the columns that at most half of the clients, or else of the rows, have."""
+    owners = np.arange(len(cells[0])) if clients is None else clients.codes
+    holders = (np.count_nonzero(np.bincount(owners[each.filled])) for each in cells)
+    return {i for i, count in enumerate(holders) if 2 * count <= owners.max() + 1}
 
-    def _add_columns(self, get: Callable[[int], Any], place: Place, mark: str) -> None:
-        own = self.layout.features
-        names, step = [self.names[i] for i in own], max(1, _BLOCK_CELLS // len(own))
 
-        def add(start: int) -> None:
-            def cells(i: int) -> Any:
-                return get(own[i])[start : start + step]
+def _notes(
+    names: Sequence[str], roles: columns.Roles, spare: Sequence[int], is_open: bool
+) -> tuple[str, ...]:
+    notes = []
+    if roles.labels and not is_open:
+        own = listed([names[i] for i in roles.labels])
+        notes.append(f"Labels come from the column{'s' * (len(roles.labels) > 1)} {own}.")
+    if roles.client is not None:
+        notes.append(f"Clients come from the column {names[roles.client]!r}.")
+    if spare:
+        left_out = listed([names[i] or "(no name)" for i in spare])
+        notes.append(f"These columns were left out: {left_out}.")
+    return tuple(notes)
 
-            self._inputs.add_columns(names, cells, lambda row: place(start + row), mark=mark)
 
-        for start in range(0, len(get(own[0])), step):
-            add(start)
-
-    def _features(
-        self, get: Callable[[int], Any], at: Callable[[int], Place], place: Place
-    ) -> Iterator[tuple[np.ndarray, Place]]:
-        first = self.layout.features[0]
-        if self._pictures:
-            for row, cell in enumerate(get(first)):
-                if not isinstance(cell, bytes):
-                    raise UserError(f"{at(first)(row)} holds no image. Remove the example.")
-                self._pictures.add(cell, at(first)(row))
-        elif self._whole:
-            yield numerals.stacked(get(first), at(first)), place
-        else:
-            each = []
-            with Problems() as problems:
-                for i in self.layout.features:
-                    with problems.collecting():
-                        each.append(numerals.stacked(get(i), at(i), single=True))
-            yield np.stack(each, axis=1), place
-
-    def finish(self) -> Examples:
-        """Returns the labels, clients and splits of all the batches."""
-        notes = self.layout.notes + (self._pictures.finish() if self._pictures else ())
-        return dataclasses.replace(join(self._parts), notes=notes)
+def _pixels(rows: Rows) -> Cells:
+    """Returns columns of pixels as one column of arrays."""
+    step, parts = max(1, _BLOCK_CELLS // len(rows.inputs)), []
+    if not all(len(each.parts) == 1 for each in rows.inputs):
+        return Cells.of(np.stack([np.float32(each.numbers("point")) for each in rows.inputs], 1))
+    for start in range(0, len(rows), step):
+        some = [each.parts[0][start : start + step] for each in rows.inputs]
+        with contextlib.suppress(ValueError, AttributeError):  # Bytes are read faster.
+            parts.append(np.array([each.cast("uint8").to_numpy() for each in some]).T.copy())
+            continue
+        parts.append(np.stack([np.float32(Cells((each,)).numbers("point")) for each in some], 1))
+    return Cells(tuple(parts))
 
 
 class Batches:
-    """A `Table` for sources that give each batch as a mapping from names to columns."""
+    """Collects the rows of a source that gives each batch as a mapping from names to columns.
 
-    def __init__(self, source: str, inputs: Inputs) -> None:
-        self._source, self._inputs = source, inputs
-        self._table: Table | texts.TextRows | None = None
+    `is_open` says that the batches or records have names of their own, and no common header.
+    """
+
+    def __init__(self, source: str, request: Request, *, is_open: bool) -> None:
+        self.source, self.request, self.is_open = source, request, is_open
+        self._columns: dict[str, dict[int, Cells]] = {}
+        self._sizes: list[int] = []
+        self._places: list[Place] = []
+        self._clients: list[Names] = []
+        self._splits: list[np.ndarray] = []
+        self._bytes = 0
 
     def add(
         self,
@@ -188,46 +175,43 @@ class Batches:
         size = max(sizes.values(), default=0)
         if not size:
             return
-        if self._table is None:
-            first_row = [column[0] for column in batch.values()]
-            is_text = texts.holds_text(list(batch), first_row, self._inputs)
-            self._table = (texts.TextRows if is_text else Table)(
-                list(batch), first_row, self._source, self._inputs, has_clients=clients is not None
-            )
-        names = self._table.names
-        for name in batch.keys() - set(names):
-            key = repr(name).replace("{", "{{").replace("}", "}}")
-            text = f"{{}} values of {key} were left out, since the first examples have none."
-            self._inputs.changes[text] += sum(cell is not None for cell in batch[name])
+        for name, values in batch.items():
+            part = Cells.of(values).parts[0]
+            if isinstance(part, np.ndarray) and part[0].size > 255:  # It may be an image.
+                part = Levels.if_exact(part) if self._may_be_images(name, part) else part
+            self._bytes += getattr(getattr(part, "levels", part), "nbytes", 0)
+            self._columns.setdefault(name, {})[len(self._sizes)] = Cells((part,))
+        limits.check_memory(place(0), self._bytes)
+        limits.check(self.source, "columns", len(self._columns), limits.COLUMNS)
+        self._sizes.append(size)
+        self._places.append(place)
+        if clients is not None:
+            clients = np.full(size, clients) if isinstance(clients, str) else clients
+            self._clients.append(Names.of(clients, "client id", place))
+        if split is not None:
+            self._splits.append(np.full(size, split, np.int8))
 
-        may_lack = self._table.may_have_gaps if isinstance(self._table, Table) else ()
+    def _may_be_images(self, name: str, part: np.ndarray) -> bool:
+        is_named = naming.names_images(name) or (part[0].size == 28 * 28 and name == "x")
+        return is_named and not self.request.settings.as_table
 
-        def get(column: int) -> Any:
-            if names[column] not in batch and column in may_lack:
-                return [None] * size
-            if names[column] not in batch:
-                raise UserError(f"{place(0)} has no {names[column]!r}, unlike the first example.")
-            return batch[names[column]]
-
-        self._table.add(
-            get,
-            place,
-            clients=np.full(size, clients) if isinstance(clients, str) else clients,
-            split=None if split is None else np.full(size, split, np.int8),
+    def finish(self) -> Rows:
+        """Returns the rows of all the batches."""
+        if not self._sizes:
+            raise UserError(f"{self.source} holds no examples.")
+        cells = [
+            Cells.joined([own.get(i) or Cells.gaps(size) for i, size in enumerate(self._sizes)])
+            for own in self._columns.values()
+        ]
+        if len(self._clients) not in (0, len(self._sizes)):
+            raise UserError(f"Some parts of {self.source} have clients, and others have none.")
+        return rows_of(
+            list(self._columns),
+            cells,
+            self.source,
+            chained(self._places, self._sizes),
+            self.request,
+            clients=Names.joined(self._clients) if self._clients else None,
+            split=np.concatenate(self._splits) if self._splits else None,
+            is_open=self.is_open,
         )
-
-    def finish(self) -> Examples:
-        """Returns the labels, clients and splits of all the batches."""
-        if self._table is None:
-            raise UserError(f"{self._source} holds no examples.")
-        return self._table.finish()
-
-
-def _is_packed(cell: Any) -> bool:
-    if isinstance(cell, bytes):
-        return b"\0" in cell or not _is_text(cell)
-    return isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.ndim > 0)
-
-
-def _is_text(cell: bytes) -> bool:
-    return cell.decode(errors="ignore").encode() == cell

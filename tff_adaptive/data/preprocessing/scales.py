@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 import scipy.sparse
 
-from tff_adaptive.preprocessing.release import Release
+from tff_adaptive.data.release import Release
 
 # Each pair's shares of the budget. Few columns need the last pairs, so these cost little.
 _SHARES = ((0.27, 0.2), (0.22, 0.15), (0.06, 0.04), (0.035, 0.025))
@@ -118,7 +118,7 @@ def _clear_bins(
     positions: np.ndarray, owners: np.ndarray, bins: int, release: Release, reach: int
 ) -> np.ndarray | None:
     """Returns the noised histogram with 0 wherever noise may be all there is, if anything stays."""
-    counts, noise = release.noised(histogram(positions, owners, bins)), release.stddev
+    counts, noise = release.noised(histogram(positions, owners, bins)), release.deviation
     # Values fill neighbouring bins, so a pair of them stands out sooner than one.
     pairs = np.convolve(counts, [1, 1], "valid") / np.sqrt(2)
     peak = int(np.argmax(pairs))
