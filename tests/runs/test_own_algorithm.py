@@ -13,8 +13,8 @@ import tff_adaptive
 from tff_adaptive import Algorithm, train
 from tff_adaptive.audit.api import audit
 from tff_adaptive.config.resolve import resolve
-from tff_adaptive.runs import setup
 from tff_adaptive.data.load import load_source
+from tff_adaptive.runs import setup
 from tff_adaptive.runs.api import without_objects
 from tff_adaptive.runs.trainer import Trainer
 

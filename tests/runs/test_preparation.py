@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from tff_adaptive import Population
 from tff_adaptive.config.config import Config
 from tff_adaptive.config.inputs import scales_privately
 from tff_adaptive.data.load import load_source

@@ -37,7 +37,8 @@ SOMETIMES_IDLE = """
 # These take effect in every run that accepts them.
 NEVER_IDLE = """
     preset output_dir resume seed rounds megabytes clients_per_round eval_every checkpoint_seconds
-    data task classes partition num_clients validation_fraction schema class_names privacy_unit model
+    data task classes partition num_clients validation_fraction model
+    schema class_names privacy_unit
     initial_model loss metrics algorithm client_epochs batch_size max_client_examples
     client_learning_rate client_weighting server_optimizer server_learning_rate server_momentum
     server_schedule weight_averaging download_bits epsilon noise_multiplier clipping sampling
@@ -71,7 +72,7 @@ def test_exactly_the_typed_flags_without_effect_get_a_warning(tmp_path, capsys):
         argv = [*PLAIN, f"--data={tmp_path}/a.npz", f"--output_dir={tmp_path / name}", *more]
         filed, typed = filed_and_typed(argv)
         flags = overlay(filed, typed) | {"model": linear}
-        weights = api.train_with(api.population_of, flags, typed=typed).model.get_weights()[0]
+        weights = api.train_with(api.load_source, flags, typed=typed).model.get_weights()[0]
         return weights, set(re.findall(r"--(\w+) has no effect", capsys.readouterr().out))
 
     plain, warned = run("plain", f"--flagfile={tmp_path}/flags.txt")

@@ -32,6 +32,10 @@ _MOST_LOST = 0.05
 _BINARY, _NUMBER, _OTHER = range(3)
 
 
+class TooFewUnits(UserError):
+    """The classes could not be released."""
+
+
 def declared(settings: DataSettings) -> tuple[str, ...]:
     """Returns the classes that the flags name."""
     return settings.class_names or DIGITS * (settings.classes == "digits")
@@ -165,6 +169,6 @@ def _refusal(rows: Rows, texts: Sequence[str], units: Units, release: Release) -
         if all(text.isdecimal() for text in texts):
             texts = sorted(texts, key=int)
         flag = f"--class_names={naming.as_flag_value(texts)}"
-    return UserError(
+    return TooFewUnits(
         f"{why}. Their names go into the model, so declare those that are public: {flag}"
     )

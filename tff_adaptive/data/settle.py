@@ -134,13 +134,20 @@ def inputs(given: Given, releases: Mapping[str, Release] | None = None) -> Schem
 def settle(given: Given, releases: Mapping[str, Release] | None = None) -> Schema:
     """Returns the schema, but for its categories and scales. Without `releases` it is exact."""
     settings, earlier, of_classes = given.settings, given.earlier, _parts(releases)["classes"]
-    found = classes.settle(inputs(given, releases), given.rows, given.units, settings, of_classes)
-    if earlier and earlier.task == found.task and not classes.declared(settings):
-        is_public = earlier.basis != "exact" or releases is None
-        if is_public and set(found.classes) <= set(earlier.classes) and found.task != "regression":
-            numbered = earlier.numbered_labels
-            return dataclasses.replace(found, classes=earlier.classes, numbered_labels=numbered)
-    return found
+    schema = inputs(given, releases)
+    if not earlier or earlier.task != schema.task or not classes.are_open(given.rows, settings):
+        return classes.settle(schema, given.rows, given.units, settings, of_classes)
+    # An earlier model keeps its classes if the data shows no others.
+    kept = dataclasses.replace(
+        schema, classes=earlier.classes, numbered_labels=earlier.numbered_labels
+    )
+    is_exact = earlier.basis == "exact"
+    try:
+        found = classes.settle(schema, given.rows, given.units, settings, of_classes)
+    except classes.TooFewUnits:
+        return dataclasses.replace(kept, basis="exact") if is_exact else kept
+    may_keep = not is_exact or releases is None
+    return kept if may_keep and set(found.classes) <= set(earlier.classes) else found
 
 
 def _inputs(schema: Schema, given: Given, release: Release, of_keys: Release) -> Schema:

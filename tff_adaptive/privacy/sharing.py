@@ -21,7 +21,7 @@ class Reason(enum.Enum):
     )
     EXACT_SCHEMA = (
         "its classes and columns were taken from the data without noise",
-        "leave out --schema=exact",
+        "leave out --schema=exact, or declare --class_names",
     )
     UNSAFE_START = (
         "it starts from a model that is not safe to share",
