@@ -56,6 +56,7 @@ def test_a_finished_run_evaluates_as_it_did(stored, expected, monkeypatch, capsy
 
 def test_a_warm_start_composes_with_a_finished_run(stored, expected):
     flags = {"data": "table.csv", "rounds": 6, "clients_per_round": 20, "epsilon": 4.0}
+    flags["schema"] = "public"
     summary = tff_adaptive.train(**flags, initial_model="finished", verbose=False).summary
     noise = expected["runs"]["finished"]["summary"]["noise_multiplier"]
     plan = tff_adaptive.PrivacyPlan(

@@ -41,6 +41,7 @@ def small(tmp_path_factory, write_table):
         "data": write_table(folder / "table.npz"),
         "model": f"{folder / 'model.py'}:build",
         "rounds": 12,
+        "schema": "public",
         "clients_per_round": 20,
         "batch_size": 5,
         "epsilon": 8.0,

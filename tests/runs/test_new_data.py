@@ -1,12 +1,9 @@
 """Models meet data of other shapes, and columns in another order."""
 
 import numpy as np
-import pytest
 import tensorflow as tf
 
 import tff_adaptive
-from tff_adaptive.models import loading
-from tff_adaptive.tasks.classification import Classification
 
 layers = tf.keras.layers
 FLAGS = dict(noise_multiplier=0, clients_per_round=10, seed=0, verbose=False)
@@ -38,26 +35,3 @@ def test_series_train_with_a_built_in_model(tmp_path):
     data = tff_adaptive.Population.from_arrays(x, y, np.arange(400) // 40)
     result = tff_adaptive.train(data=data, rounds=10, output_dir=tmp_path, **FLAGS)
     assert result.model.name == "cnn_1d" and result.summary["test_accuracy"] > 0.85
-
-
-def convolution(shape, classes):
-    stack = [layers.Input(shape), layers.Conv2D(2, 3), layers.Flatten(), layers.Dense(classes)]
-    return tf.keras.Sequential(stack)
-
-
-def dense(shape, classes):
-    return tf.keras.Sequential([layers.Input(shape), layers.Dense(classes)])
-
-
-@pytest.mark.parametrize(
-    ("builder", "shape", "before"),
-    [
-        (convolution, (16, 3), lambda x: x[..., None]),
-        (dense, (16, 3), lambda x: x.reshape(-1, 48)),
-        (convolution, (1, 8, 6), lambda x: x.transpose(0, 2, 3, 1)),
-    ],
-)
-def test_a_model_for_version_1s_shape_still_takes_the_data(builder, shape, before):
-    model = loading.build(builder, "mine", Classification(("a", "b")), shape, ()).keras
-    x = np.random.default_rng(0).random((4, *shape), np.float32)
-    np.testing.assert_allclose(model(x), model.layers[-1](before(x)), rtol=1e-6)

@@ -121,9 +121,9 @@ def test_train_and_a_loop_over_the_public_process_give_the_same_weights(quick, t
 
     # The run's cohorts and keys, as its trainer would hand them to the round.
     given, _, _ = without_objects(flags | {"model": linear, "algorithm": algorithm})
-    (config, population), calls = resolve(given, lambda config: load_source(config.data)), []
-    ready = setup.set_up(config, population, setup.Code(linear, algorithm), None)
-    trainer = Trainer(ready)
+    (config, source), calls = resolve(given, lambda config: load_source(config.data)), []
+    ready = setup.set_up(config, source, setup.Code(linear, algorithm), None)
+    trainer, population = Trainer(ready), ready.population
 
     class Recorder:
         def next(self, state, cohort):

@@ -181,7 +181,7 @@ def test_divergence_is_explained(small, tmp_path, capsys):
 
 
 def test_evaluation_rebuilds_custom_layers_and_matches_classes_by_name(
-    finished, tmp_path, write_table, capsys
+    finished, tmp_path, write_table, capsys, caplog
 ):
     from tff_adaptive.cli.evaluate import _evaluate
 
@@ -200,5 +200,5 @@ def test_evaluation_rebuilds_custom_layers_and_matches_classes_by_name(
         right = finished.model(table["features"]).numpy().argmax(1) == table["labels"]
     assert (report["examples"], report["accuracy"]) == (1200, right.mean())
     assert report["by_class"][2] == {"class": "2", "examples": 0, "accuracy": None}
-    with pytest.raises(ValueError, match="not trained on"):
-        _evaluate([f"--run_dir={run}", f"--data={write_table(tmp_path / 'more.npz', classes=4)}"])
+    _evaluate([f"--run_dir={run}", f"--data={write_table(tmp_path / 'more.npz', classes=4)}"])
+    assert "the label is '3', and not one of the classes '0', '1', '2'" in caplog.text

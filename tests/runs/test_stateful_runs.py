@@ -7,8 +7,8 @@ import pytest
 
 from tff_adaptive import train
 from tff_adaptive.config.config import Config
-from tff_adaptive.config.resolve import resolve
-from tff_adaptive.data.load import load_source
+from tff_adaptive.data.load import load_population
+from tff_adaptive.data.settings import DataSettings
 
 WEIGHTS = 4 * 16 + 16 + 16 * 3 + 3
 
@@ -38,7 +38,7 @@ def test_scaffold_resumes_exactly_and_its_state_counts_as_traffic(quick, tmp_pat
 def test_each_client_is_scored_by_its_own_model(quick, tmp_path):
     flags = quick | {"algorithm": "mrmtl", "client_learning_rate": 0.3, "rounds": 2}
     result = train(**flags, output_dir=tmp_path)
-    _, population = resolve({"data": flags["data"]}, lambda config: load_source(config.data))
+    population = load_population(DataSettings(data=flags["data"]))
     stored, test = np.load(tmp_path / "personal_weights.npz"), population.test
     names, right = stored["client_ids"].tolist(), 0
     assert 20 < len(names) < 50

@@ -90,8 +90,9 @@ def test_resuming_and_warm_starts_release_nothing_again(run, flags, tmp_path, mo
 
     with pytest.raises(KeyboardInterrupt):
         tff_adaptive.train(**flags, output_dir=tmp_path / "a", callback=stop)
-    monkeypatch.delattr(Release, "noised")
-    resumed = tff_adaptive.train(resume=True, output_dir=tmp_path / "a", verbose=False)
+    with monkeypatch.context() as patch:
+        patch.delattr(Release, "_noised")
+        resumed = tff_adaptive.train(resume=True, output_dir=tmp_path / "a", verbose=False)
     assert resumed.summary["weights_sha256"] == run.summary["weights_sha256"]
     texts = [(each.output_dir / "privacy.md").read_text() for each in (run, resumed)]
     assert texts[0] == texts[1]
@@ -99,8 +100,8 @@ def test_resuming_and_warm_starts_release_nothing_again(run, flags, tmp_path, mo
     more = flags | dict(rounds=1, initial_model=run.output_dir, output_dir=tmp_path / "b")
     warm = tff_adaptive.train(**more)
     before, after = (read_record(each.output_dir / "model.keras") for each in (run, warm))
-    assert after.encoding == before.encoding
-    assert not after.privacy_plans[-1].get("preprocessing_noise_multiplier")
+    assert after.schema == before.schema
+    assert not after.privacy_plans[-1].get("preprocessing_delta")
     assert warm.summary["epsilon"] > 8 and warm.summary["test_r2"] > 0.6
 
 
@@ -119,8 +120,8 @@ def test_predictions_from_the_model_file_alone(run, tmp_path, caplog):
     np.testing.assert_allclose(tff_adaptive.predict(tmp_path, x)["prediction"], found, rtol=1e-6)
     with pytest.raises(UserError, match="lacks the model's columns 'year'"):
         tff_adaptive.predict(tmp_path, {"town": ["York"], "area": [1]})
-    with pytest.raises(UserError, match="'old' is not a number"):
-        tff_adaptive.predict(tmp_path, {"town": ["York"], "area": [1], "year": ["old"]})
+    tff_adaptive.predict(tmp_path, {"town": ["York"], "area": [1], "year": ["old"]})
+    assert "'old' is not a finite number" in caplog.text
 
 
 def test_multilabel_with_named_inputs_and_outputs(tmp_path):

@@ -15,7 +15,7 @@ PLAIN = ["--algorithm=fedavg", "--noise_multiplier=0", "--clipping=none", "--bat
 PLAIN += ["--weight_averaging=none", "--eval_every=0", "--rounds=2"]
 # With PLAIN, a linear model, and a file of features that has its own clients and test split.
 IDLE = """
-    eval_examples=7 sheet=a
+    eval_examples=7 sheet=a date_order=day
     decimal_mark=comma dirichlet_alpha=9 shards_per_client=3 test_fraction=0.4 split_seed=5
     validation_by=client vocabulary=characters sequence_length=9 algorithm_args=mu=1
     client_optimizer=adam final_learning_rate=9 gamma=9 bound_clock=local steps_per_round=9

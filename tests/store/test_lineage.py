@@ -74,7 +74,7 @@ def test_a_lone_model_file_and_its_descendants_notice_another_client_column(surv
     wards, doctors = (Division(load_population(each), each) for each in settings)
     record = types.SimpleNamespace(
         privacy_plans=[{"rounds": 1}],
-        reading=load_population(settings[0]).reading,
+        schema=load_population(settings[0]).schema,
         simulated_clients=False,
         from_elsewhere=False,
         not_safe_because=(),
@@ -82,7 +82,6 @@ def test_a_lone_model_file_and_its_descendants_notice_another_client_column(surv
     lone = Lineage.of(tmp_path / "model.keras", record)
     (tmp_path / "checkpoints").mkdir()
     (tmp_path / "checkpoints/clients.json").write_text(json.dumps(lone.with_run(wards)))
-    record.reading = {}
     descendant = Lineage.of(tmp_path / "model.keras", record)
     for lineage in (lone, descendant):
         assert REGROUPED not in lineage.plans_on(wards, True)[0]
