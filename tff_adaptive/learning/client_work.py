@@ -1,6 +1,7 @@
 """Step 3 of a round: each client trains the broadcast model on its own data."""
 
 import collections
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from tff_adaptive.learning.functional import ModelFn, as_model_fn
 from tff_adaptive.learning.local_training import LocalTraining
 from tff_adaptive.learning.memory import Memory
 from tff_adaptive.learning.steppers import ClientOptimizer
+from tff_adaptive.learning.traced import FrozenStart
 
 OrderedDict = collections.OrderedDict
 
@@ -93,8 +95,7 @@ class ClientWork:
 
         @graph(self._tell.type_signature.result, np.float32, self.weights_type, self.input_type)
         def train(told: Any, clip_norm: Any, weights: Any, client_input: Any) -> Any:
-            with tf.variable_creator_scope(skip_initializer):
-                model = make_model()
+            model = about_to_receive(make_model, weights)
             training = LocalTraining(model, algorithm, feed, weight_by_examples, memory)
             return training.run(told, clip_norm, weights, client_input)
 
@@ -149,9 +150,20 @@ def finalized(finalizers: Any, sums: Any) -> Any:
     return OrderedDict((name, finalize(sums[name])) for name, finalize in finalizers.items())
 
 
-def skip_initializer(create: Any, **arguments: Any) -> tf.Variable:
-    """Starts trainable weights at zero, or every client would draw weights only to replace them."""
-    if arguments.get("trainable") and callable(arguments["initial_value"]):
-        value = tf.convert_to_tensor(arguments["initial_value"](), arguments.get("dtype"))
-        arguments["initial_value"] = tf.zeros(value.shape, value.dtype)
-    return create(**arguments)
+def about_to_receive(make_model: Callable[[], Any], weights: Any) -> Any:
+    """Returns a model whose variables cost little to start, since `weights` will replace them.
+
+    Trainable ones start at zero. Frozen ones start as the broadcast, whose memory they then share.
+    """
+
+    def cheaply(create: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
+        start = arguments["initial_value"]
+        if isinstance(start, FrozenStart):
+            start = tf.nest.flatten(weights.non_trainable)[start.place]
+        elif arguments.get("trainable") and callable(start):
+            drawn = tf.convert_to_tensor(start(), arguments.get("dtype"))
+            start = tf.zeros(drawn.shape, drawn.dtype)
+        return create(**arguments | {"initial_value": start})
+
+    with tf.variable_creator_scope(cheaply):
+        return make_model()

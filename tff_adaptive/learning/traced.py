@@ -7,6 +7,7 @@ is pointed at TFF's variables.
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import itertools
@@ -121,20 +122,33 @@ def call_with(function: Any, arguments: list[tf.Tensor], stand_ins: StandIns) ->
     return tf_internals.call_with_captures(function, arguments, captures)
 
 
+@dataclasses.dataclass(frozen=True)
+class FrozenStart:
+    """The initializer of the model's non-trainable weight number `place`. It gives zeros."""
+
+    place: int
+    like: tf.Variable
+
+    def __call__(self) -> tf.Tensor:
+        return tf.zeros(self.like.shape, self.like.dtype)
+
+
 class _TracedModel(tff.learning.models.VariableModel):
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self.stand_ins: StandIns = {}
-        self._trainable = [self._copy(each, True) for each in trace.model.trainable_variables]
+        self._trainable = [self._copy(each) for each in trace.model.trainable_variables]
         frozen = enumerate(trace.model.non_trainable_variables)
-        self.frozen_in_use = {i: self._copy(each, False) for i, each in frozen if trace.reads(each)}
+        self.frozen_in_use = {i: self._copy(each, i) for i, each in frozen if trace.reads(each)}
         # The sum of the loss and its number of terms, and likewise for correct predictions.
         self._sums = tf.Variable(tf.zeros(4), trainable=False)
 
-    def _copy(self, variable: tf.Variable, trainable: bool) -> tf.Variable:
+    def _copy(self, variable: tf.Variable, frozen_place: int | None = None) -> tf.Variable:
         if id(variable.handle) not in self.stand_ins:
+            zeros, trainable = tf.zeros(variable.shape, variable.dtype), frozen_place is None
+            start = zeros if frozen_place is None else FrozenStart(frozen_place, variable)
             self.stand_ins[id(variable.handle)] = tf.Variable(
-                tf.zeros(variable.shape, variable.dtype), trainable, constraint=variable.constraint
+                start, trainable, constraint=variable.constraint
             )
         return self.stand_ins[id(variable.handle)]
 
@@ -145,7 +159,8 @@ class _TracedModel(tff.learning.models.VariableModel):
     @functools.cached_property
     def non_trainable_variables(self) -> list[tf.Variable]:
         """Created on demand, so that no client allocates a feature extractor's weights."""
-        return [self._copy(each, False) for each in self._trace.model.non_trainable_variables]
+        frozen = enumerate(self._trace.model.non_trainable_variables)
+        return [self._copy(each, i) for i, each in frozen]
 
     @property
     def local_variables(self) -> list[tf.Variable]:

@@ -53,7 +53,7 @@ class Runner:
     """
 
     def __init__(self, graph: Graph) -> None:
-        self.graph, self._weights = graph, list(map(_aligned, graph.weights))
+        self.graph, self._weights = graph, list(map(aligned, graph.weights))
         self._idle: list[Callable[..., list[Any]]] = []
         if not graph.outputs:
             return
@@ -93,8 +93,9 @@ def aligned_empty(shape: tuple[int, ...], dtype: npt.DTypeLike) -> np.ndarray:
     return np.ndarray(shape, dtype, memory.data, -memory.ctypes.data % ALIGNMENT)
 
 
-def _aligned(array: np.ndarray) -> np.ndarray:
-    if array.dtype == object or array.ctypes.data % ALIGNMENT == 0:
+def aligned(array: np.ndarray) -> np.ndarray:
+    """Returns the array, or one copy of it, so that no call has to make its own."""
+    if array.dtype == object or (array.flags.c_contiguous and array.ctypes.data % ALIGNMENT == 0):
         return array
     copy = aligned_empty(array.shape, array.dtype)
     copy[...] = array

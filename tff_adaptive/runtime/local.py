@@ -135,7 +135,8 @@ class ExecutionContext(tff.framework.SyncContext):
             masks = Bounds(*map(max, zip(*stated, strict=True)))
         secure = SecureSums(program.flow.secure_sums, known, arguments.cohort_size, dropped, masks)
         zero = [known[leaf] for leaf in fold.zero]
-        task = blocks.Task([known[leaf] for leaf in program.broadcast], zero, secure.rings)
+        broadcast = [graphs.aligned(known[leaf]) for leaf in program.broadcast]
+        task = blocks.Task(broadcast, zero, secure.rings)
 
         totals, masked = zero, list[Any]()
         for number, sums in enumerate(

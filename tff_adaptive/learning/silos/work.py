@@ -10,7 +10,7 @@ import tensorflow_federated as tff
 
 from tff_adaptive.learning import kept, parts
 from tff_adaptive.learning.algorithm import Algorithm
-from tff_adaptive.learning.client_work import finalized, skip_initializer
+from tff_adaptive.learning.client_work import about_to_receive, finalized
 from tff_adaptive.learning.functional import ModelFn, as_model_fn
 from tff_adaptive.learning.local_training import assign, read, variables_in_use, weights_in_use
 from tff_adaptive.learning.memory import Memory
@@ -64,8 +64,7 @@ class _SiloWork(abc.ABC):
 
         @graph(self._tell.type_signature.result, self.weights_type, self.input_type)
         def train(state: Any, weights: Any, silo_input: Any) -> Any:
-            with tf.variable_creator_scope(skip_initializer):
-                model = make_model()
+            model = about_to_receive(make_model, weights)
             sums = SampledSums(model, algorithm, feed, self._clip_norm, draws.for_plan(plan))
             send = self._sender(sums)
 
