@@ -7,7 +7,7 @@ from pathlib import Path
 
 from reporting import ROOT
 
-RELEASE = "6fa1e3c"
+RELEASE = "651d207"
 
 
 def export(commit: str, folder: Path) -> Path:

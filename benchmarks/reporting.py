@@ -29,7 +29,7 @@ def megabytes(pid: int, field: str) -> float:
 
 
 def cpu_seconds_in_group(group: int) -> dict[int, float]:
-    """Returns the processor time so far of each process in a process group."""
+    """Returns the processor time so far of each process in a group, with its ended children."""
     seconds = {}
     for path in Path("/proc").glob("[0-9]*/stat"):
         try:
@@ -37,6 +37,6 @@ def cpu_seconds_in_group(group: int) -> dict[int, float]:
         except OSError:  # It has ended.
             continue
         if int(fields[2]) == group:
-            ticks = int(fields[11]) + int(fields[12])
+            ticks = sum(map(int, fields[11:15]))
             seconds[int(path.parent.name)] = ticks / os.sysconf("SC_CLK_TCK")
     return seconds

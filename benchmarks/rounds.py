@@ -74,6 +74,7 @@ class Contender:
         stack.callback(self._stop)
         self._wait()
         self.start_up = time.perf_counter() - began
+        self.start_up_cpu = sum(self._group().values())
 
     def time_round(self) -> None:
         assert self._process.stdin
@@ -92,6 +93,7 @@ class Contender:
             f"{median / statistics.median(reference.seconds):.2f}",
             f"{statistics.median(self.cpu_seconds):.2f}",
             f"{self.start_up:.1f}",
+            f"{self.start_up_cpu:.1f}",
             f"{sum(reporting.megabytes(pid, 'VmHWM') for pid in self._group()):,.0f}",
         ]
 
@@ -151,7 +153,7 @@ def compare(model: str, entries: list[Entry], data: Path, given: argparse.Namesp
         header = ["", "seconds per round", "range", "ratio", "CPU seconds per round"]
         reporting.print_table(
             f"`{model}`, {cohort} clients per round, median of {given.repeats} rounds:",
-            [*header, "seconds to the end of round 1", "peak MB"],
+            [*header, "seconds to the end of round 1", "CPU seconds to then", "peak MB"],
             [contender.row(contenders[0]) for contender in contenders],
         )
 
@@ -187,10 +189,7 @@ def main() -> None:
             root = checkouts.export(given.baseline, Path(folder) / "baseline")
             entries.append(dataclasses.replace(ENTRIES[0], label=given.baseline, root=root))
         for model in dict.fromkeys(given.models if entries else ()):
-            if model == "lstm":  # The first release has no text task.
-                compare(model, [e for e in entries if e.label != checkouts.RELEASE], text, given)
-            else:
-                compare(model, entries, images, given)
+            compare(model, entries, text if model == "lstm" else images, given)
 
 
 if __name__ == "__main__":

@@ -67,9 +67,9 @@ def test_a_clients_frozen_weights_start_as_the_broadcast(local_context, on_stock
     given = dict(x=x, y=y, shuffle_key=key, model_key=key)
     for name, spec in tff.structure.to_elements(train.type_signature.parameter[3])[4:]:
         given[name] = [np.zeros(part.shape, part.dtype) for part in spec]
-    arguments = 0, 1.0, [[each] for each in model.get_weights()], given
+    arguments = {"clock_offset": 0}, 1.0, [[each] for each in model.get_weights()], given
     with on_stock_tff():
         on_stock = train(*arguments)
     wanted = tape.gradient(loss, model.trainable_weights)
-    for result, _ in (on_stock, train(*arguments)):
+    for result, *_ in (on_stock, train(*arguments)):
         np.testing.assert_allclose(result.update, wanted, atol=1e-5)
