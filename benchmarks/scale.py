@@ -93,7 +93,7 @@ def small(given: argparse.Namespace, folder: Path) -> None:
     x, owners = rng.normal(size=(12 * size, 20)).astype(np.float32), np.arange(12 * size) // 12
     np.savez(folder / "small.npz", features=x, labels=x[:, :2].argmax(1), client_ids=owners)
     flags = [f"--data={folder / 'small.npz'}", "--noise_multiplier=1", "--eval_every=0"]
-    flags += [f"--model={reporting.ROOT}/benchmarks/studies/features.py:linear", "--rounds=10"]
+    flags += [f"--model={reporting.ROOT}/benchmarks/linear.py:linear", "--rounds=10"]
     run = train(*flags, "--sampling=fixed", f"--clients_per_round={size}")
     row = [f"{size:,}", f"{run.round_seconds:.3f}", f"{1000 * run.round_seconds / size:.2f}"]
     header = ["clients a round", "seconds a round", "ms a client"]

@@ -4,6 +4,7 @@ from .aggregation.compression import CompressedSumFactory as CompressedSumFactor
 from .aggregation.private import build_private_aggregator as build_private_aggregator
 from .aggregation.secure_sum import SecureFixedPointSumFactory as SecureFixedPointSumFactory
 from .data.population import Population as Population
+from .evaluation.prediction import predict as predict
 from .learning.algorithm import Algorithm as Algorithm
 from .learning.builders import build_fadabound as build_fadabound
 from .learning.builders import build_fadam as build_fadam
@@ -15,7 +16,6 @@ from .optimizers.tff_adabound import build_adabound as build_adabound
 from .participation.fleet import build_fleet as build_fleet
 from .privacy.plan import PrivacyPlan as PrivacyPlan
 from .runs.api import train as train
-from .runs.prediction import predict as predict
 from .runtime.local import set_local_execution_context as set_local_execution_context
 
 __version__: str

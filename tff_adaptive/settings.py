@@ -4,6 +4,7 @@ A field made with `setting` is the one declaration of the flag of the same name.
 define settings import no TensorFlow, so that `--help` and a bad flag answer at once.
 """
 
+import csv
 import dataclasses
 import enum
 import functools
@@ -170,6 +171,8 @@ def _checked(declared: Declaration, value: Any) -> Any:
             raise refuse("true or false")
         return value
     if declared.kind is tuple:
+        if isinstance(value, str | numbers.Real):  # As on the command line.
+            value = next(csv.reader([str(value).replace("\n", " ")]), [])
         if not isinstance(value, list | tuple):
             raise refuse("a list")
         return tuple(str(item) for item in value)

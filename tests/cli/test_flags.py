@@ -58,6 +58,11 @@ def test_mistakes_are_named(words, message):
         configure(*words)
 
 
+@pytest.mark.parametrize("value", ['"a,b",3', ["a,b", 3], ("a,b", "3")])
+def test_python_gives_several_values_with_commas_or_as_a_list(value):
+    assert Config.from_flags({"ignore_columns": value}).data.ignore_columns == ("a,b", "3")
+
+
 def test_runs_are_private_unless_told_otherwise():
     assert configure().privacy.is_private
     assert not configure("--noise_multiplier=0").privacy.is_private

@@ -31,7 +31,7 @@ def test_the_report_states_the_guarantee_for_the_rounds_run_and_its_limits():
         f"epsilon {plan.epsilon_after(40)} and delta 1e-05",
         *("one client with all its examples", "adding or removing one client", "3383 clients"),
         *("Poisson", "0.0354715", "multiplier 1.2", "adaptive", "40 of 100", "Andrew"),
-        *("PLD, dp-accounting 0.4", "label set", "polarity", "treated as public"),
+        *("PLD, dp-accounting 0.4", "its header", "treated as public"),
         *("Training loss", "update norms", "cohort sizes", "byte counts", "evaluation"),
         *("hyperparameters", "floating-point", "`checkpoints/` | never", "server is trusted"),
     ]:

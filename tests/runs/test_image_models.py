@@ -6,7 +6,7 @@ import pytest
 from tff_adaptive import Population
 from tff_adaptive.config.config import Config
 from tff_adaptive.models import architectures
-from tff_adaptive.runs.starting_model import starting_model
+from tff_adaptive.store.models import starting_model
 
 
 def start(shape, dtype=np.uint8, **flags):

@@ -14,6 +14,7 @@ from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.problems import warn
 from tff_adaptive.settings import Settings, declarations, setting
+from tff_adaptive.targets import Target
 
 if TYPE_CHECKING:
     from tff_adaptive.data.population import Population
@@ -156,7 +157,7 @@ def _convert(
         export.write_npz(population, path, compress=settings.compress, has_header=has_header)
     print(*population.notes, f"SHA-256 of the content: {population.sha256}", sep="\n")
     examples = sum(len(clients.y) for clients in population.splits.values())
-    task = "alone" if data.task == "classification" else f"and --task={data.task}"
+    task = "alone" if data.predicts is Target.CLASS else f"and --task={data.task}"
     print(
         f"Saved {len(population.train):,} clients and {examples:,} examples to {path}. Load it "
         f"with --data {task}: the other data flags have been applied."

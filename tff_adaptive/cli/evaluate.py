@@ -83,7 +83,7 @@ def _evaluate(argv: list[str]) -> None:
     if own_data and summary.get("data_sha256", population.sha256) != population.sha256:
         print("Warning: this data, or its split, is not the one that the run was trained with.")
 
-    from tff_adaptive.runs.assessment import assess
+    from tff_adaptive.evaluation.assessment import assess
 
     split = settings.split or ("test" if own_data or len(population.test) else "all")
     out = Path(settings.output_dir or path / "evaluation").expanduser()

@@ -50,7 +50,7 @@ def _predict(argv: list[str]) -> None:
         if name not in _OF_READING:
             warn(f"--{name} has no effect on predictions.")
     startup.prepare()
-    from tff_adaptive.runs.prediction import predict, write_csv
+    from tff_adaptive.evaluation.prediction import predict, write_csv
 
     target = _checked_output(settings, given["data"], settings.run_dir)
     flags = {name: given[name] for name in typed if name in _OF_READING}
@@ -62,7 +62,7 @@ def _predict(argv: list[str]) -> None:
 
 def _checked_output(settings: PredictSettings, data: str, run: str) -> Path:
     """Returns the file to write, with links and `..` resolved."""
-    from tff_adaptive.runs.prediction import holds_predictions
+    from tff_adaptive.evaluation.prediction import holds_predictions
 
     output = Path(settings.output).expanduser()
     target = output.resolve()

@@ -17,6 +17,7 @@ from tff_adaptive.models.settings import (
     SQUARED_NORM_FOR_LOGITS,
     SQUARED_NORM_FOR_VALUES,
 )
+from tff_adaptive.targets import TARGETS, Target
 
 # Whoever gives one of these has chosen how clients train.
 _LOCAL_TRAINING = frozenset(
@@ -60,7 +61,7 @@ def for_population(config: Config, model: str, task: str, units: int, has_images
     is_ngram = model in ("ngram", "large_ngram") or (
         model == AUTO and not config.model.initial_model
     )
-    if is_ngram and task == "next_token" and config.privacy.is_private:
+    if is_ngram and TARGETS[task] is Target.NEXT_TOKEN and config.privacy.is_private:
         return _for_ngrams(config)
     if _is_new_network(config, model, task, has_images):
         config = config.with_defaults(**_AS_SGD, **_NEW_NETWORK, clipping="fixed")
@@ -125,7 +126,7 @@ def _for_table(config: Config, task: str, units: int) -> Config:
 
 def _table_steps(config: Config, task: str, weights: int, rounds: int, noise: float) -> Config:
     """Bounds the noise in the model's outputs, so that it stays near the best constant."""
-    client, for_values = config.client, task == "regression"
+    client, for_values = config.client, TARGETS[task] is Target.NUMBERS
     norm = math.sqrt(SQUARED_NORM_FOR_VALUES if for_values else SQUARED_NORM_FOR_LOGITS)
     rate = {
         "adabound": client.final_learning_rate * (1 - client.client_momentum),
@@ -152,7 +153,11 @@ def _table_steps(config: Config, task: str, weights: int, rounds: int, noise: fl
 
 def _table_rate(task: str) -> float:
     """Returns a client's rate that is stable for any table. Squared error curves the most."""
-    return 0.75 / SQUARED_NORM_FOR_VALUES if task == "regression" else 3 / SQUARED_NORM_FOR_LOGITS
+    return (
+        0.75 / SQUARED_NORM_FOR_VALUES
+        if TARGETS[task] is Target.NUMBERS
+        else 3 / SQUARED_NORM_FOR_LOGITS
+    )
 
 
 def _for_ngrams(config: Config) -> Config:
@@ -172,7 +177,7 @@ def _is_new_network(config: Config, model: str, task: str, has_images: bool) -> 
     is_own = model not in (AUTO, *BUILT_IN) and not config.model.initial_model
     chosen = (_LOCAL_TRAINING | _ADAPTIVE_CLIPPING | _STEP_SIZES) & config.given.keys()
     is_open = not (chosen or config.run.preset or config.model.model.startswith("hf:"))
-    return has_images and is_own and is_open and task == "classification"
+    return has_images and is_own and is_open and TARGETS[task] is Target.CLASS
 
 
 def _with_correlated_noise(config: Config, units: int) -> Config:

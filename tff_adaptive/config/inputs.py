@@ -6,6 +6,7 @@ from tff_adaptive.config.config import Config
 from tff_adaptive.data.schema import Schema
 from tff_adaptive.models.settings import AUTO, BUILT_IN, FOR_TABLES
 from tff_adaptive.store.record import ModelRecord, read_record
+from tff_adaptive.targets import Target
 
 
 def initial_record(config: Config) -> ModelRecord | None:
@@ -37,4 +38,4 @@ def model_spec(config: Config, is_table: bool, is_encoded: bool = False) -> str:
     if config.model.model != AUTO or config.model.initial_model or not is_table:
         return config.model.model
     as_it_stands = not (scales_privately(config) or is_encoded)
-    return AUTO if as_it_stands and config.data.task == "classification" else FOR_TABLES
+    return AUTO if as_it_stands and config.data.predicts is Target.CLASS else FOR_TABLES

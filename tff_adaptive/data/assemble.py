@@ -14,6 +14,7 @@ from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.data.units import ROW_PREFIX, Units, are_simulated
 from tff_adaptive.errors import UserError
 from tff_adaptive.tables.names import listed
+from tff_adaptive.targets import Target
 from tff_adaptive.tokens import Vocabulary
 
 _CAVEAT = "Any privacy guarantee is about these simulated clients, not about real people."
@@ -50,7 +51,7 @@ def assemble(
     rows: Rows, units: Units, schema: Schema, settings: DataSettings, *, hold_out: bool = True
 ) -> dict[str, Any]:
     """Returns a population's fields. Without `hold_out` no split is made."""
-    if schema.task == "next_token":
+    if schema.predicts is Target.NEXT_TOKEN:
         x, y, origin = text.read_windows(rows, schema)
         categories, notes, usable = features.Categories(), list[str](), np.ones(len(x), bool)
     else:
@@ -149,7 +150,7 @@ def _notes(x: np.ndarray, rows: Rows, schema: Schema) -> list[str]:
         )
     if schema.feature_offset or schema.feature_scale:
         notes.append("Features were scaled by the constants given, which are taken as public.")
-    if schema.task == "classification" and schema.classes[0] != "0":
+    if schema.predicts is Target.CLASS and schema.classes[0] != "0":
         notes.append(f"The classes are {listed(schema.classes)}, numbered from 0 in that order.")
     if rows.split is not None and not rows.unsure_split and not schema.own_splits:
         notes.append("The data has no training split, so the splits that it names were ignored.")
@@ -181,7 +182,7 @@ def _unused_flags(
         add("on data that is not raw text", "vocabulary", "sequence_length")
     if schema.form != "images":
         add("on data that is not images", "pixel_range", "polarity", "orientation")
-    if schema.task == "next_token":
+    if schema.predicts is Target.NEXT_TOKEN:
         add("with --task=next_token", "label_column")
     for part, name in list(enumerate(SPLITS))[1:]:
         if rows.split is not None and name in schema.own_splits and part not in made:

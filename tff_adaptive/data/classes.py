@@ -19,6 +19,7 @@ from tff_adaptive.errors import UserError
 from tff_adaptive.problems import warn
 from tff_adaptive.tables import numerals
 from tff_adaptive.tables.names import listed
+from tff_adaptive.targets import Target
 
 DIGITS = tuple(string.digits)
 EMNIST_CLASSES = tuple(string.digits + string.ascii_uppercase + string.ascii_lowercase)
@@ -43,7 +44,7 @@ def declared(settings: DataSettings) -> tuple[str, ...]:
 
 def are_open(rows: Rows, settings: DataSettings) -> bool:
     """Whether the names of the model's outputs would come from the cells."""
-    if declared(settings) or settings.task in ("regression", "next_token"):
+    if declared(settings) or settings.predicts in (Target.NUMBERS, Target.NEXT_TOKEN):
         return False
     return bool(rows.class_names) or not labels.are_columns(rows, settings.task)
 
@@ -52,14 +53,14 @@ def settle(
     schema: Schema, rows: Rows, units: Units, settings: DataSettings, release: Release
 ) -> Schema:
     """Returns the schema with its classes. Refuses labels that too few units share."""
-    if schema.task == "next_token":
+    if schema.predicts is Target.NEXT_TOKEN:
         return schema
     if not are_open(rows, settings):
         names = declared(settings) or labels.column_names(rows, schema.task)
         return dataclasses.replace(schema, classes=names, numbered_labels=True)
     if rows.class_names and not release.stddev:
         names, numbered = tuple(rows.class_names.values()), True
-    elif schema.task == "multilabel":
+    elif schema.predicts is Target.LABEL_SET:
         owners, held = labels.sets(rows)
         chosen = release.names([(units.of_row[owners], held.codes)], _PER_UNIT)[0]
         names, numbered = tuple(held.values[np.sort(chosen)].tolist()), False

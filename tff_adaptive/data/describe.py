@@ -10,6 +10,7 @@ import numpy as np
 from tff_adaptive import files
 from tff_adaptive.data import describe_text
 from tff_adaptive.data.population import Clients, Population
+from tff_adaptive.targets import Target
 
 _SHEET_CLIENTS, _SHEET_EXAMPLES = 10, 14
 _MOST_FEATURES, _MOST_NAMED_CLASSES, _MOST_LISTED = 12, 70, 20
@@ -49,7 +50,7 @@ def summary(population: Population) -> Iterator[str]:
         yield f"Inputs: {size} features{_range_of(numbers)}"
         yield from _column_lines(population)
     yield f"Clients: {len(train):,}{' (simulated)' * population.simulated_clients}"
-    if population.task != "next_token":
+    if population.predicts is not Target.NEXT_TOKEN:
         kind = {"regression": "Targets", "multilabel": "Labels"}.get(population.task, "Classes")
         yield f"{kind}: {population.num_classes:,}"
     yield ""
@@ -58,10 +59,10 @@ def summary(population: Population) -> Iterator[str]:
         sizes = clients.sizes
         spread = f"{sizes.min():,}, {np.median(sizes):,g}, {sizes.max():,}"
         yield f"{name:<12}{len(clients):>10,}{len(clients.y):>13,}   {spread}"
-    if population.task == "next_token":
+    if population.predicts is Target.NEXT_TOKEN:
         return
 
-    if population.task == "regression":
+    if population.predicts is Target.NUMBERS:
         yield ""
         for name, values in zip(population.class_names, train.y.T.astype(float), strict=True):
             yield (
@@ -118,7 +119,7 @@ def _class_counts(population: Population) -> np.ndarray:
 
 
 def _label_text(population: Population, label: np.ndarray) -> str:
-    if population.task == "regression":
+    if population.predicts is Target.NUMBERS:
         return ", ".join(f"{value:.5g}" for value in label)
     own = np.flatnonzero(label) if label.ndim else [label]
     return "|".join(population.class_names[i] for i in own)
@@ -243,15 +244,15 @@ def _histograms(figure: Any, population: Population) -> None:
     figure.suptitle("The training split")
     top = ["sizes", "entropy" if train.y.dtype.kind == "i" else "sizes"]
     axes = figure.subplot_mosaic(
-        [top, ["labels", "labels"]][: 1 + (population.task != "next_token")]
+        [top, ["labels", "labels"]][: 1 + (population.predicts is not Target.NEXT_TOKEN)]
     )
     _histogram(axes["sizes"], train.sizes, "examples per client", "clients")
     if "entropy" in axes:
         entropies = label_entropies(train)
         _histogram(axes["entropy"], entropies, "label entropy per client (bits)", "clients")
-    if population.task == "next_token":
+    if population.predicts is Target.NEXT_TOKEN:
         return
-    if population.task == "regression":
+    if population.predicts is Target.NUMBERS:
         name = printable(population.class_names[0])
         _histogram(axes["labels"], train.y[:, 0].astype(float), name, "examples")
     else:

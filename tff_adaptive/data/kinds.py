@@ -16,6 +16,7 @@ from tff_adaptive.data.units import Units
 from tff_adaptive.errors import UserError
 from tff_adaptive.problems import Problems
 from tff_adaptive.tables.names import plain
+from tff_adaptive.targets import Target
 
 # Text under these names is for people to read. Numbers and dates under them are features.
 _ANNOTATION = re.compile(
@@ -65,7 +66,7 @@ def text_column(
     names: Sequence[str], found: Sequence[Content], settings: DataSettings
 ) -> str | None:
     """Returns the column that is the text, if the columns are text and not a table."""
-    if settings.task != "classification" or Content.NUMBER in found or Content.DATE in found:
+    if settings.predicts is not Target.CLASS or Content.NUMBER in found or Content.DATE in found:
         return None
     for name, kind in zip(names, found, strict=True):
         if kind == Content.PROSE and (naming.has_role(name, naming.TEXT) or len(names) == 1):
@@ -97,7 +98,7 @@ def styles(
         {c.name: cells[c.name] for c in schema.columns if c.kind == kind and c.name in cells}
         for kind in ("number", "date")
     )
-    if schema.task == "regression":
+    if schema.predicts is Target.NUMBERS:
         numbers |= {name: each for name, each in rows.labels.items() if not each.packed_rows}
     if numbers and settings.decimal_mark == "auto":
         is_comma = _style(

@@ -18,6 +18,7 @@ from tff_adaptive.errors import UserError
 from tff_adaptive.problems import warn
 from tff_adaptive.tables import numerals
 from tff_adaptive.tables.names import as_name, cleaned, listed
+from tff_adaptive.targets import TARGETS, Target
 
 NUMBER = re.compile(r"[+-]?(\d{1,30}\.?\d{0,30}|\.\d{1,30})([eE][+-]?\d{1,2})?", re.ASCII)
 _DECIMAL_COMMA = re.compile(r"(-?\d+),(\d{1,2}|\d{4,})")
@@ -49,7 +50,7 @@ def _width(cells: Cells) -> int:
 
 def are_columns(rows: Rows, task: str) -> bool:
     """Whether each output has a column or an array's position of its own, and so a public name."""
-    return task == "regression" or len(rows.labels) > 1 or _width(_cells(rows)) > 1
+    return TARGETS[task] is Target.NUMBERS or len(rows.labels) > 1 or _width(_cells(rows)) > 1
 
 
 def column_names(rows: Rows, task: str) -> tuple[str, ...]:
@@ -59,7 +60,7 @@ def column_names(rows: Rows, task: str) -> tuple[str, ...]:
         width = _width(cells)
         several = [f"{name}[{i}]" if len(rows.labels) > 1 else str(i) for i in range(width)]
         found += several if width > 1 else [name]
-    if rows.class_names and task != "classification":
+    if rows.class_names and TARGETS[task] is not Target.CLASS:
         if len(rows.class_names) != len(found):
             raise UserError(
                 f"{rows.source} has {len(found):,} targets and the {len(rows.class_names):,} names "
@@ -190,18 +191,20 @@ def read(rows: Rows, schema: Schema, *, quiet: bool = False) -> tuple[np.ndarray
     `quiet` is for flags that ask for some classes only.
     """
     cells, mark = _cells(rows), schema.decimal_mark
-    if schema.task == "classification":
+    if schema.predicts is Target.CLASS:
         y, held = class_numbers(rows, schema), names(rows)
         usable = y >= 0
         blank = np.array(list(map(numerals.is_missing, held.values.tolist())))[held.codes] & ~usable
         wanted = f"one of the classes {listed(schema.classes)} (see --class_names)"
-    elif are_columns(rows, schema.task) and not (rows.class_names and schema.task == "multilabel"):
+    elif are_columns(rows, schema.task) and not (
+        rows.class_names and schema.predicts is Target.LABEL_SET
+    ):
         y = _numbers(rows, mark)[:, _target_order(rows, schema)]
-        fit = ~np.isnan(y) if schema.task == "regression" else np.isin(y, (0, 1))
+        fit = ~np.isnan(y) if schema.predicts is Target.NUMBERS else np.isin(y, (0, 1))
         usable, blank = fit.all(axis=1), np.zeros(len(y), bool)
         for each in rows.labels.values():
             blank |= False if _width(each) else each.contents == Content.GAP
-        wanted = "a finite number" if schema.task == "regression" else "0 or 1"
+        wanted = "a finite number" if schema.predicts is Target.NUMBERS else "0 or 1"
         wanted += f", as --task={schema.task} needs"
     else:
         y, wanted = _multi_hot(rows, schema), ""

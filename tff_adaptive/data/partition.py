@@ -5,6 +5,7 @@ import numpy as np
 from tff_adaptive.data.rows import TRAIN, Names
 from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
+from tff_adaptive.targets import Target
 
 # The ids say that the clients are simulated, so that saving them in any format keeps the fact.
 PREFIX = "simulated_"
@@ -63,9 +64,9 @@ def simulate_clients(
 
 def _strata(y: np.ndarray, settings: DataSettings) -> np.ndarray:
     """Returns what stands in for classes: the first target's deciles, or the sets of labels."""
-    if settings.task == "regression":
+    if settings.predicts is Target.NUMBERS:
         return np.searchsorted(np.quantile(y[:, 0], np.linspace(0.1, 0.9, 9)), y[:, 0])
-    if settings.task == "multilabel":
+    if settings.predicts is Target.LABEL_SET:
         return np.unique(y, axis=0, return_inverse=True)[1].ravel()
     raise UserError(
         f"--partition={settings.partition} skews labels, which --task={settings.task} does not "

@@ -20,6 +20,7 @@ from tff_adaptive.data.schema import Schema
 from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.data.source import Source
 from tff_adaptive.errors import UserError
+from tff_adaptive.targets import ForATask, Target
 
 __all__ = ["Clients", "Population", "model_input"]
 
@@ -28,7 +29,7 @@ _HASHED_BLOCK = 1 << 24
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Population:
+class Population(ForATask):
     """Clients' training, test and validation examples.
 
     Attributes:
@@ -121,7 +122,7 @@ class Population:
         """A hash of the examples, their clients and their splits, whatever file they came from."""
         shape = self.input_shape if self.has_images else (math.prod(self.input_shape),)
         digest = hashlib.sha256(repr((shape, self.num_classes)).encode())
-        if self.task != "classification":
+        if self.predicts is not Target.CLASS:
             digest.update(self.task.encode())
         if self.vocabulary:
             digest.update(ascii(self.vocabulary).encode())

@@ -13,6 +13,7 @@ from typing import Any, Literal
 from tff_adaptive import limits, records
 from tff_adaptive.errors import UserError
 from tff_adaptive.tables.names import listed
+from tff_adaptive.targets import TARGETS, ForATask, Target
 from tff_adaptive.tokens import MARKS
 
 Form = Literal["table", "array", "images", "text"]
@@ -71,7 +72,7 @@ class Images:
 
 
 @dataclasses.dataclass(frozen=True)
-class Schema:
+class Schema(ForATask):
     """How raw data becomes a model's inputs and targets.
 
     Attributes:
@@ -90,7 +91,7 @@ class Schema:
         basis: Where all this came from: the user, a release with noise, or the data as it is.
     """
 
-    task: Literal["classification", "regression", "multilabel", "next_token"] = "classification"
+    task: str = "classification"
     form: Form = "table"
     shape: tuple[int, ...] = ()
     classes: tuple[str, ...] = ()
@@ -153,6 +154,8 @@ class Schema:
         return found
 
     def _fault(self) -> str | None:
+        if self.task not in TARGETS:
+            return f"task must be one of {', '.join(TARGETS)}, and is {self.task!r}"
         if not self.shape or min(self.shape) < 1:
             return "it needs columns" if self.form == "table" else "it needs a shape"
         if math.prod(self.shape) > limits.VALUES_PER_EXAMPLE:
@@ -170,7 +173,7 @@ class Schema:
     @property
     def outputs(self) -> tuple[str, ...]:
         """What each of the model's outputs stands for."""
-        return self.vocabulary if self.task == "next_token" else self.classes
+        return self.vocabulary if self.predicts is Target.NEXT_TOKEN else self.classes
 
     @property
     def feature_names(self) -> tuple[str, ...]:

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from tff_adaptive.errors import UserError
 from tff_adaptive.settings import Role, Settings, only_with, setting
 from tff_adaptive.tables.names import as_name
+from tff_adaptive.targets import TARGETS, ForATask, Target
 
 _UNITS = ("example", "client")
 PUBLIC, EXACT = "public", "exact"
 
 
 @dataclasses.dataclass(frozen=True)
-class DataSettings(Settings):
+class DataSettings(Settings, ForATask):
     """Data:"""
 
     data: str = setting(
@@ -26,7 +27,7 @@ class DataSettings(Settings):
     task: str = setting(
         "classification",
         "What to predict: one class, numbers, several labels at once, or a text's next token.",
-        choices=("classification", "regression", "multilabel", "next_token"),
+        choices=tuple(TARGETS),
         tunable=False,
     )
     classes: str = setting("all", "Keep every class, or only 0 to 9.", choices=("all", "digits"))
@@ -175,11 +176,11 @@ class DataSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.data == "shakespeare" and self.task == "classification":  # It has no classes.
+        if self.data == "shakespeare" and self.predicts is Target.CLASS:  # It has no classes.
             object.__setattr__(self, "task", "next_token")
-        if self.classes == "digits" and self.task != "classification":
+        if self.classes == "digits" and self.predicts is not Target.CLASS:
             raise UserError(f"--classes=digits is for classification, not --task={self.task}.")
-        if self.class_names and (self.classes == "digits" or self.task == "next_token"):
+        if self.class_names and (self.classes == "digits" or self.predicts is Target.NEXT_TOKEN):
             raise UserError("--class_names does not go with --classes=digits or next_token.")
         names = tuple(map(as_name, self.class_names))
         if len(set(names) - {""}) < len(names):
@@ -193,7 +194,7 @@ class DataSettings(Settings):
     @property
     def has_targets(self) -> bool:
         """Whether an example's label is a row of numbers, which several columns may give."""
-        return self.task in ("regression", "multilabel")
+        return self.predicts in (Target.NUMBERS, Target.LABEL_SET)
 
     @property
     def schema_file(self) -> str | None:
@@ -203,7 +204,7 @@ class DataSettings(Settings):
     def names_text(self) -> bool:
         """Whether the flags say that the data is text."""
         given = self.text_column or self.sequence_length or self.vocabulary != "characters"
-        return self.task == "next_token" or bool(given)
+        return self.predicts is Target.NEXT_TOKEN or bool(given)
 
     @property
     def person_column(self) -> str | None:

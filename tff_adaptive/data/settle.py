@@ -19,6 +19,7 @@ from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.data.units import Units
 from tff_adaptive.errors import UserError
 from tff_adaptive.tables.names import listed
+from tff_adaptive.targets import Target
 
 # JSON has no header to count, so its cost is that of a table of this many columns.
 _NOMINAL_COLUMNS = 20
@@ -51,7 +52,7 @@ class Given:
         rows = self.rows
         is_alone = len(rows.names) == 1 and not rows.is_packed
         is_named = is_alone and naming.has_role(rows.names[0], naming.TEXT)
-        is_named &= self.settings.task == "classification"
+        is_named &= self.settings.predicts is Target.CLASS
         return self.settings.names_text or bool(rows.vocabulary) or is_named
 
     @property
@@ -69,7 +70,7 @@ class Given:
     def questions(self) -> dict[str, float]:
         """Returns how many totals each part of the release may take."""
         rows, settings = self.rows, self.settings
-        inputs = 2 * (settings.task == "regression")
+        inputs = 2 * (settings.predicts is Target.NUMBERS)
         if self.is_text:
             inputs = 0
         elif not rows.is_packed:
@@ -116,7 +117,7 @@ def inputs(given: Given, releases: Mapping[str, Release] | None = None) -> Schem
     """Returns the part of `settle`'s schema that comes before the classes."""
     rows, units, settings, of = given.rows, given.units, given.settings, _parts(releases)
     schema = Schema(
-        task=settings.task,  # type: ignore[arg-type]
+        task=settings.task,
         label_columns=tuple(rows.labels),
         client_column=settings.client_column or rows.client_column,
         ignored_columns=settings.ignore_columns,
@@ -126,7 +127,9 @@ def inputs(given: Given, releases: Mapping[str, Release] | None = None) -> Schem
     schema = _inputs(schema, given, of["inputs"], of["keys"])
     check_flags(schema, settings)
     if rows.is_open:  # Any record could have brought these names.
-        named = tuple(rows.labels) if settings.label_column or schema.task == "regression" else ()
+        named = (
+            tuple(rows.labels) if settings.label_column or schema.predicts is Target.NUMBERS else ()
+        )
         schema = dataclasses.replace(schema, label_columns=named)
     return schema
 

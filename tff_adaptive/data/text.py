@@ -16,6 +16,7 @@ from tff_adaptive.problems import warn
 from tff_adaptive.tables import numerals
 from tff_adaptive.tables.names import as_name, listed
 from tff_adaptive.tables.text import read_text
+from tff_adaptive.targets import Target
 from tff_adaptive.tokens import (
     BEGIN,
     CHARACTERS,
@@ -126,7 +127,7 @@ def read(rows: Rows, schema: Schema) -> np.ndarray:
     if rows.vocabulary:
         return _converted(rows, schema)
     tokens, length = _tokens(rows, schema), schema.shape[0]
-    if schema.task == "next_token":
+    if schema.predicts is Target.NEXT_TOKEN:
         tokens = [[BEGIN, *each][-length:] for each in tokens]
     if cut := sum(len(each) > length for each in tokens):
         warn(f"{cut:,} texts were cut to their first {length:,} tokens (--sequence_length).")

@@ -13,6 +13,7 @@ from tff_adaptive import keras_internals, user_code
 from tff_adaptive.errors import UserError
 from tff_adaptive.models import additive, architectures, text
 from tff_adaptive.models.settings import ADDITIVE, AUTO, BUILT_IN, FOR_IMAGES, FOR_TEXT
+from tff_adaptive.tasks.next_token import NextToken
 from tff_adaptive.tasks.task import Task
 from tff_adaptive.tasks.wiring import WiredModel, wire
 from tff_adaptive.tokens import Vocabulary
@@ -33,7 +34,7 @@ def find_builder(spec: str, task: Task, input_shape: tuple[int, ...]) -> Builder
             f"{', '.join(FOR_TEXT)}."
         )
     if spec in FOR_TEXT:
-        vocabulary, per_token = Vocabulary(task.vocabulary), task.name == "next_token"
+        vocabulary, per_token = Vocabulary(task.vocabulary), isinstance(task, NextToken)
         return functools.partial(getattr(text, spec), vocabulary=vocabulary, per_token=per_token)
     if spec in ADDITIVE:
         return getattr(additive, spec)
@@ -74,7 +75,7 @@ def build(
         wired = wire(model, task, input_shape, columns, f"--model={spec}")
     if not model.trainable_weights:
         raise UserError(f"--model={spec} has no trainable weights.")
-    if task.name == "next_token" and spec not in FOR_TEXT:
+    if isinstance(task, NextToken) and spec not in FOR_TEXT:
         text.check_causal(wired, f"--model={spec}")
     return wired
 

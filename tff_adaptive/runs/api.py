@@ -180,12 +180,8 @@ def without_objects(flags: Mapping[str, Any]) -> tuple[dict[str, Any], Any, dict
         given["categories"] = [f"{key}={'|'.join(map(str, each))}" for key, each in lists.items()]
     if isinstance(given.get("label_column"), list | tuple):
         given["label_column"] = ",".join(given["label_column"])
-    for name in ("target_offset", "target_scale"):
-        if isinstance(given.get(name), int | float):
-            given[name] = [given[name]]
-    for name in ("algorithm_args", "metrics", "categorical_columns", "categories"):
-        if isinstance(given.get(name), str):
-            given[name] = given[name].split(",")
+    if isinstance(given.get("metrics"), str):
+        given["metrics"] = given["metrics"].split(",")
     if metrics := given.pop("metrics", None):
         metrics = [metrics] if callable(metrics) else list(metrics)
         objects["metrics"] = [metric for metric in metrics if not isinstance(metric, str)]

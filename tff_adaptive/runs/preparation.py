@@ -27,6 +27,7 @@ from tff_adaptive.privacy import normal, preprocessing
 from tff_adaptive.privacy.plan import PrivacyPlan
 from tff_adaptive.problems import warn
 from tff_adaptive.tables.names import listed
+from tff_adaptive.targets import Target
 
 _SHARE_OF_DELTA, _MOST_OF_BUDGET = 0.1, 0.55
 # Without a budget, the share is one of what the noise would spend in this many rounds.
@@ -36,8 +37,7 @@ _BASES = {
     "declared": "The schema, which says how raw data becomes the model's inputs, was declared "
     "public.",
     "noised": "Whatever the flags did not declare of the schema (classes, columns' kinds, images' "
-    "scale, splits) was found with noise, within epsilon. Only the data's structure is taken as "
-    "public: its header, its arrays' names, the shape of one example, its encoding and separator.",
+    "scale, splits) was found with noise, within epsilon.",
     "exact": "The schema was taken from the data without noise, so the classes and the columns' "
     "kinds are outside the guarantee.",
 }
@@ -147,7 +147,7 @@ def _is_scaled(schema: Schema) -> bool:
 
 def _with_earlier_targets(schema: Schema, earlier: Schema | None) -> Schema:
     """An initial model keeps the scales of the targets that it keeps."""
-    if not earlier or (earlier.task, earlier.classes) != ("regression", schema.classes):
+    if not earlier or (earlier.predicts, earlier.classes) != (Target.NUMBERS, schema.classes):
         return schema
     offset = earlier.target_offset or (0.0,) * len(schema.classes)
     scale = earlier.target_scale or (1.0,) * len(schema.classes)
@@ -161,7 +161,7 @@ def _expected(config: Config, given: settle.Given, scaling: bool) -> fitting.Unk
     targets = 0
     if (
         scaling
-        and config.data.task == "regression"
+        and config.data.predicts is Target.NUMBERS
         and not (flags.target_offset or flags.target_scale)
     ):
         targets = len(labels.column_names(rows, "regression"))
@@ -329,6 +329,6 @@ def _unused_flags(
         why = "on data that is not a table"
         why = "with an --initial_model, which keeps its inputs" if is_inherited else why
         unused |= dict.fromkeys(("gap_markers", "categories"), why)
-        if schema.task != "regression" or (is_inherited and not unknowns.targets):
+        if schema.predicts is not Target.NUMBERS or (is_inherited and not unknowns.targets):
             unused["feature_scaling"] = why
     return unused

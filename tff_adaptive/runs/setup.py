@@ -33,10 +33,10 @@ from tff_adaptive.privacy.sharing import Reason
 from tff_adaptive.runs import preparation, scopes
 from tff_adaptive.runs.features import FrozenFeatures
 from tff_adaptive.runs.planning import Schedule, design_of, make_schedule
-from tff_adaptive.runs.starting_model import StartingModel, starting_model
 from tff_adaptive.runs.traffic import Download
 from tff_adaptive.store import lineage
 from tff_adaptive.store.folder import Record
+from tff_adaptive.store.models import StartingModel, starting_model
 from tff_adaptive.tasks import objectives
 from tff_adaptive.tasks.task import Task
 from tff_adaptive.tasks.wiring import WiredModel

@@ -15,6 +15,7 @@ from tff_adaptive.data.schema import Schema
 from tff_adaptive.errors import UserError
 from tff_adaptive.problems import warn
 from tff_adaptive.tables.names import listed
+from tff_adaptive.targets import Target
 
 # A scaled value is cut off this many spreads from the centre.
 LIMIT = 5.0
@@ -49,7 +50,7 @@ class Unknowns:
             tuple(i for i, c in columns if scaling and not c.is_categorical and c.spread is None),
             tuple(i for i, c in columns if c.is_categorical and c.categories is None),
             len(schema.classes)
-            * (scaling and schema.task == "regression" and not schema.target_scale),
+            * (scaling and schema.predicts is Target.NUMBERS and not schema.target_scale),
         )
 
     @staticmethod
@@ -95,7 +96,7 @@ def with_flags(
         marks = scaling if schema.marks_gaps is None else schema.marks_gaps
         marks = settings.gap_markers == "all" if settings.gap_markers else marks
         schema = dataclasses.replace(schema, columns=tuple(columns), marks_gaps=marks)
-    if schema.task == "regression" and (settings.target_offset or settings.target_scale):
+    if schema.predicts is Target.NUMBERS and (settings.target_offset or settings.target_scale):
         offset = _for_each_target(settings, "target_offset", len(schema.classes), 0.0)
         scale = _for_each_target(settings, "target_scale", len(schema.classes), 1.0)
         schema = dataclasses.replace(schema, target_offset=offset, target_scale=scale)

@@ -24,6 +24,7 @@ from tff_adaptive.data.schema import positions
 from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.tables.names import listed, plain
+from tff_adaptive.targets import Target
 
 _CLASS_NAMES = ("classnames", "labelnames", "targetnames")
 _FEATURE_NAMES = "featurenames"
@@ -189,7 +190,7 @@ def _roles(
     if settings.person_column:
         person = naming.position(keys, settings.person_column, "privacy_unit", source)
     client = naming.find_client(keys, source, settings, [x, y, *more, person])
-    needs_labels = settings.task != "next_token"
+    needs_labels = settings.predicts is not Target.NEXT_TOKEN
     if x is None or y is None:
         shapes = {
             i: np.shape(get(members[k]))

@@ -9,6 +9,7 @@ from tff_adaptive.data import naming
 from tff_adaptive.data.rows import Request, line_up
 from tff_adaptive.errors import UserError
 from tff_adaptive.tables.names import listed, plain
+from tff_adaptive.targets import Target
 
 _INDEX = re.compile(r"(unnamed\d+|index|indexlevel\d+|level0|row(id|no|num|number|name|names)?)?")
 _EXAMPLE_ID = re.compile(r"(sample|example|record|image|text)?(id|idx)")
@@ -82,7 +83,7 @@ def find_roles(
         taken = [*others, *labels, *header.packed, *header.rare]
         if not is_none:
             client = known[0] if known else naming.find_client(names, source, settings, taken)
-    if settings.task == "next_token" or not needs_labels:
+    if settings.predicts is Target.NEXT_TOKEN or not needs_labels:
         labels = []
     elif not labels:
         labels = naming.find_labels(names, source, settings, [*others, client, *header.rare])
@@ -161,7 +162,7 @@ def _text(header: Header, rest: Sequence[int], request: Request) -> int | None:
     if schema and schema.text_column and (own := line_up(names, [schema.text_column])[0]) in rest:
         return own
     if not request.wants_text:
-        may_be = not schema and settings.task == "classification" and not header.packed
+        may_be = not schema and settings.predicts is Target.CLASS and not header.packed
         usual = [i for i in rest if naming.has_role(names[i], naming.TEXT)] * may_be
         return next((i for i in usual if len(rest) == 1 or plain(names[i]) == "text"), None)
     others = set(range(len(names))) - set(rest)

@@ -19,6 +19,7 @@ from tff_adaptive.data.rows import (
 from tff_adaptive.errors import UserError
 from tff_adaptive.tables.names import as_name, listed, plain
 from tff_adaptive.tables.text import json_values
+from tff_adaptive.targets import Target
 
 _BATCH_ROWS = 2048
 _WRAPPERS = re.compile("data|dataset|examples|records|rows|items|samples|results|clients")
@@ -143,7 +144,7 @@ def _without_windows(columns: dict[str, Any], where: str, request: Request) -> d
     pairs = list(zip(windows, following, strict=False))
     if not pairs or not all(type(x) is type(y) is str and len(y) == 1 for x, y in pairs):
         return columns
-    if settings.task != "next_token":
+    if settings.predicts is not Target.NEXT_TOKEN:
         if not settings.label_column and all(len(x) == 80 and not y.isdigit() for x, y in pairs):
             raise UserError(
                 f"{where} has windows of text, each with the character that follows. Add "

@@ -22,6 +22,7 @@ from tff_adaptive.data.rows import (
 from tff_adaptive.errors import UserError
 from tff_adaptive.problems import DamagedFile
 from tff_adaptive.tables.names import plain
+from tff_adaptive.targets import Target
 
 _BATCH_VALUES = 1 << 21
 
@@ -55,7 +56,7 @@ def read(path: Path, source: str, request: Request) -> Rows:
         raise DamagedFile(source, error) from None
     rows = batches.finish()
     label = next(iter(rows.labels), "")
-    if request.settings.task == "classification" and label in schema.names:
+    if request.settings.predicts is Target.CLASS and label in schema.names:
         # Hugging Face keeps the names of class numbers beside the schema.
         with contextlib.suppress(KeyError, TypeError, ValueError):
             features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]

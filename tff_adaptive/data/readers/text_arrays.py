@@ -10,6 +10,7 @@ from tff_adaptive import limits
 from tff_adaptive.data.cells import Cells
 from tff_adaptive.data.rows import Request, Rows
 from tff_adaptive.errors import UserError
+from tff_adaptive.targets import TARGETS, Target
 from tff_adaptive.tokens import MARKS
 
 LAYOUT = {"tokens", "vocabulary", "labels", "client_ids"}
@@ -24,7 +25,7 @@ def with_vocabulary(rows: Rows, get: Callable[[str], Any], request: Request) -> 
     if vocabulary[: len(MARKS)] != MARKS:
         raise UserError(f"{source}: 'vocabulary' must begin with {', '.join(MARKS)}.")
     limits.check(source, "tokens in its vocabulary", len(vocabulary), limits.CLASSES)
-    for name, array in [("tokens", x), ("labels", y)][: 1 + (task == "next_token")]:
+    for name, array in [("tokens", x), ("labels", y)][: 1 + (TARGETS[task] is Target.NEXT_TOKEN)]:
         fits = array.ndim == 2 and array.size and array.shape == x.shape
         if not (
             fits and array.dtype.kind in "iu" and 0 <= array.min() <= array.max() < len(vocabulary)

@@ -8,12 +8,13 @@ from tff_adaptive.data.cells import Cells
 from tff_adaptive.data.readers.table import rows_of
 from tff_adaptive.data.rows import Request, Rows, numbered
 from tff_adaptive.tables.text import read_text
+from tff_adaptive.targets import Target
 
 
 def read(path: Path, source: str, request: Request) -> Rows | None:
     """Returns the rows, or None if the file is a table or no text is wanted."""
     settings = request.settings
-    has_labels = request.labelled and settings.task != "next_token"
+    has_labels = request.labelled and settings.predicts is not Target.NEXT_TOKEN
     if not request.wants_text or has_labels or ".txt" not in Path(source.lower()).suffixes:
         return None
     lines = read_text(path, source).removesuffix("\n").split("\n")

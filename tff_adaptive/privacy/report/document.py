@@ -109,10 +109,8 @@ def _guarantee(plan: PrivacyPlan, rounds: int) -> str:
 
 def _conditions(plan: PrivacyPlan, reasons: Collection[Reason]) -> list[str]:
     conditions = [
-        "The population's size, the label set, the input shape, the names and kinds of a table's "
-        "columns, and images' polarity and scale are treated as public. So is a file's layout: its "
-        "encoding, separator, header and decimal mark, whether it has its own splits, and whether "
-        "those share clients. Those that no flag gave were read from the data without noise.",
+        "The population's size and the settings are treated as public. So is the data's structure: "
+        "its header, its arrays' names, the shape of one example, its encoding and separator.",
         *(silos.conditions(plan) if plan.silos else []),
         *delta_warning(plan),
     ]

@@ -17,8 +17,8 @@ from tff_adaptive.models import loading
 from tff_adaptive.models.fresh import fresh_weights
 from tff_adaptive.models.settings import AUTO
 from tff_adaptive.problems import warn
-from tff_adaptive.runs.starting_model import trained_model
 from tff_adaptive.store import layout, logs
+from tff_adaptive.store.models import trained_model
 from tff_adaptive.store.record import read_record
 from tff_adaptive.tasks.objectives import loss_for
 from tff_adaptive.tasks.task import Task

@@ -52,7 +52,7 @@ def predict(
 
     # TensorFlow takes seconds to load, so every mistake that can be is caught above.
     from tff_adaptive.evaluation.evaluator import outputs_in_batches
-    from tff_adaptive.runs.starting_model import trained_model
+    from tff_adaptive.store.models import trained_model
 
     wired = trained_model(file, record.schema, model)[0]
     batches = [wired.task.predictions(*batch) for batch in outputs_in_batches(wired, x)]

@@ -1,4 +1,4 @@
-"""The model that a run starts from."""
+"""The Keras model for a schema: built anew for a run, or read from a stored file."""
 
 import dataclasses
 from collections.abc import Sequence
