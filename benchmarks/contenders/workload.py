@@ -13,6 +13,7 @@ EXAMPLES = 200
 BATCH = 20
 # Text: windows of a client, their length, and the batch size of Reddi et al. 2021.
 TOKENS, WINDOWS, LENGTH, TEXT_BATCH = 90, 16, 80, 4
+UNITS_IN_A_STEP = 240  # In a silo.
 LEARNING_RATE = 1e-3
 CLIP_NORM = 0.1
 NOISE_MULTIPLIER = 1.0
