@@ -37,7 +37,9 @@ def train(given: argparse.Namespace, rank: int, processes: int, barrier: Any) ->
         module=model,
         optimizer=torch.optim.Adam(model.parameters(), workload.LEARNING_RATE, fused=True),
         criterion=loss,
-        data_loader=torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), workload.UNITS_IN_A_STEP),
+        data_loader=torch.utils.data.DataLoader(
+            torch.utils.data.TensorDataset(x, y), workload.UNITS_IN_A_STEP
+        ),
         noise_multiplier=workload.NOISE_MULTIPLIER,
         max_grad_norm=workload.CLIP_NORM,
         grad_sample_mode=given.mode,

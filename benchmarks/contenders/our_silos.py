@@ -1,4 +1,4 @@
-"""This project: silos with their own noise, through the loop of bin/train.py. A turn is an epoch."""
+"""This project: silos with their own noise, in the loop of bin/train.py. A turn is an epoch."""
 
 import os
 import sys

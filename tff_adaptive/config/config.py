@@ -109,6 +109,13 @@ class RunSettings(Settings):
         role=Role.INCIDENTAL,
         needs=[not_with("eval_every", 0)],
     )
+    train_alone: bool = setting(
+        True,
+        "For silos: afterwards train each alone at the same epsilon, and report its score beside "
+        "the shared model's. That about doubles the time, so a sweep does it only if told to.",
+        role=Role.INCIDENTAL,
+        needs=[not_with("privacy_unit", "client")],
+    )
     checkpoint_seconds: float = setting(
         10.0,
         "The time between checkpoints. 0 writes one after every round.",

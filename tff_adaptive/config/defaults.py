@@ -90,17 +90,17 @@ def for_model(
         config = _with_server_rate(config, step / config.privacy.clip_norm)
     elif total > _USUAL_NOISE and config.server.server_optimizer == "momentum":
         rate = (config.server.server_learning_rate or 0) * _USUAL_NOISE / total
-        config = config.with_defaults(server_learning_rate=_rounded(rate))
+        config = config.with_defaults(server_learning_rate=rounded(rate))
     if config.privacy.clipping != "adaptive" or not noise:
         return config
     most = _MOST_NOISE_ON_A_WEIGHT / (total * _server_gain(config))
-    most = _rounded(min(most, config.privacy.max_clip_norm))
+    most = rounded(min(most, config.privacy.max_clip_norm))
     config = config.with_defaults(clip_norm=min(config.privacy.clip_norm, most))
     return config.with_defaults(
         max_clip_norm=max(config.privacy.clip_norm, most),
         # The clipped fraction has twice the updates' noise, which then moves the clip norm by
         # about a factor of e in the whole run.
-        clip_learning_rate=_rounded(min(config.privacy.clip_learning_rate, 1 / (2 * total))),
+        clip_learning_rate=rounded(min(config.privacy.clip_learning_rate, 1 / (2 * total))),
     )
 
 
@@ -118,7 +118,7 @@ def _for_table(config: Config, task: str, units: int) -> Config:
     rate, client = _table_rate(task), config.client
     config = config.with_defaults(**_fixed_clipping(config), clip_quantile=0.8, averaging_power=4.0)
     if client.optimizer == "adabound":
-        final_rate = _rounded(rate / (1 - client.client_momentum))
+        final_rate = rounded(rate / (1 - client.client_momentum))
         return config.with_defaults(final_learning_rate=final_rate)
     is_adam = client.optimizer == "adam"
     return config.with_defaults(client_learning_rate=rate / _ADAM_GAIN if is_adam else rate)
@@ -135,13 +135,10 @@ def _table_steps(config: Config, task: str, weights: int, rounds: int, noise: fl
     }[client.optimizer]
     # About the error that noise would leave in the outputs of a model that had converged.
     error = max(noise * weights, 1e-6)
-    # The error in an output from which on an example is clipped. A small one wastes no noise on
-    # updates that are shorter than the clip norm, and a large one fits means instead of medians.
-    clipped_from = _within(0.05 / error, 0.25, 2) * (1 if for_values else 0.18)
-    clip_norm = min(2 * clipped_from * norm * rate, config.privacy.max_clip_norm)
-    config = config.with_defaults(clip_norm=_rounded(clip_norm))
+    clip_norm = min(table_clip_norm(task, weights, noise) * rate, config.privacy.max_clip_norm)
+    config = config.with_defaults(clip_norm=rounded(clip_norm))
     if config.privacy.clipping == "adaptive":
-        config = config.with_defaults(max_clip_norm=_rounded(2 * config.privacy.clip_norm))
+        config = config.with_defaults(max_clip_norm=rounded(2 * config.privacy.clip_norm))
     # Above this gain the steps diverge, if all the inputs are correlated.
     momentum = config.server.server_momentum or 0
     gain = 1.7 * (1 + momentum) / (1 - momentum) * max(1, _table_rate(task) / rate)
@@ -149,6 +146,16 @@ def _table_steps(config: Config, task: str, weights: int, rounds: int, noise: fl
         allowed = (0.28 if for_values else 0.85) * (0.5 / error) ** 0.2
         gain = min(gain, allowed / (config.privacy.clip_norm * rounds * noise * norm))
     return _with_server_rate(config, gain)
+
+
+def table_clip_norm(task: str, weights: int, noise: float) -> float:
+    """Returns the clip norm for a gradient of `additive`. The arguments are `for_model`'s."""
+    for_values = task == "regression"
+    norm = math.sqrt(SQUARED_NORM_FOR_VALUES if for_values else SQUARED_NORM_FOR_LOGITS)
+    # The error in an output from which on an example is clipped. A small one wastes no noise on
+    # updates that are shorter than the clip norm, and a large one fits means instead of medians.
+    clipped_from = _within(0.05 / max(noise * weights, 1e-6), 0.25, 2) * (1 if for_values else 0.18)
+    return 2 * clipped_from * norm
 
 
 def _table_rate(task: str) -> float:
@@ -213,13 +220,13 @@ def _with_server_rate(config: Config, gain: float) -> Config:
     if not (optimizer == "momentum" or config.given.get("server_optimizer") == "sgd"):
         return config
     rate = gain * (1 - (config.server.server_momentum or 0))
-    return config.with_defaults(server_learning_rate=_rounded(rate))
+    return config.with_defaults(server_learning_rate=rounded(rate))
 
 
 def _within(value: float, least: float, most: float) -> float:
     return min(max(value, least), most)
 
 
-def _rounded(value: float) -> float:
+def rounded(value: float) -> float:
     """Keeps two digits, within the range of a flag."""
     return float(f"{_within(value, 1e-10, 1e10):.2g}")

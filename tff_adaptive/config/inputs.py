@@ -30,7 +30,7 @@ def scales_privately(config: Config) -> bool:
     else:
         is_own = config.model.model in (AUTO, *BUILT_IN)
     has_constants = config.data.feature_offset or config.data.feature_scale
-    return is_own and not has_constants and config.privacy.trusts_server
+    return is_own and not has_constants and (config.privacy.trusts_server or config.data.has_silos)
 
 
 def model_spec(config: Config, is_table: bool, is_encoded: bool = False) -> str:

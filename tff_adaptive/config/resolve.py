@@ -11,7 +11,7 @@ A setting has the first value that it finds here:
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar
 
-from tff_adaptive.config import defaults, resuming
+from tff_adaptive.config import defaults, resuming, silo_defaults
 from tff_adaptive.config.config import Config
 from tff_adaptive.config.inputs import initial_record, model_spec
 from tff_adaptive.data.schema import Schema
@@ -50,4 +50,6 @@ def _suited_to_data(config: Config, outline: Outline) -> Config:
     model = model_spec(config, outline.columns > 0)
     if model == AUTO and (earlier := initial_record(config)):
         model = earlier.model
+    if config.data.has_silos:
+        return silo_defaults.for_population(config, model, outline)
     return defaults.for_population(config, model, outline.task, outline.clients, outline.has_images)

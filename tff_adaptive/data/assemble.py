@@ -11,7 +11,7 @@ from tff_adaptive.data.clients import Clients
 from tff_adaptive.data.rows import NO_SPLIT, SPLITS, TEST, TRAIN, Names, Rows
 from tff_adaptive.data.schema import Schema
 from tff_adaptive.data.settings import DataSettings
-from tff_adaptive.data.units import ROW_PREFIX, Units, are_simulated
+from tff_adaptive.data.units import ROW_PREFIX, Units, are_simulated, one_for_each_row
 from tff_adaptive.errors import UserError
 from tff_adaptive.tables.names import listed
 from tff_adaptive.targets import Target
@@ -65,18 +65,22 @@ def assemble(
     notes = [*rows.notes, *_notes(x, rows, schema), *notes]
 
     keys = ordering.content_keys(ordering.input_hashes(x, categories), y)
+    caveat = "" if settings.has_silos else f" {_CAVEAT}"
     if settings.partition or settings.num_clients:
-        clients, how = partition.simulate_clients(y, split, keys, settings)
-        units = Units.of(clients, rows.persons and _at(rows.persons, origin), settings)
+        persons = rows.persons and _at(rows.persons, origin)
+        if settings.has_silos and not persons and schema.task == "next_token":
+            persons = _at(one_for_each_row(len(rows)), origin)  # A row's windows are one unit.
+        clients, how = partition.simulate_clients(y, split, keys, settings, persons)
+        units = Units.of(clients, persons, settings)
         why = "The data's own clients were ignored. " * (rows.clients is not None)
-        notes.append(f"{why}{how} {_CAVEAT}")
+        notes.append(f"{why}{how}{caveat}")
     else:
         clients = _at(units.clients, origin)
         units = dataclasses.replace(units, clients=clients, of_row=units.of_row[origin])
         if rows.clients is None:
             notes.append("The data names no clients, so each row is a unit of its own.")
         elif are_simulated(rows.clients, settings):
-            notes.append(f"The data's clients are simulated. {_CAVEAT}")
+            notes.append(f"The data's clients are simulated.{caveat}")
 
     made = splits.to_make(rows, schema, settings) * hold_out
     for part in made:

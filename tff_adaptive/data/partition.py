@@ -19,12 +19,23 @@ def count_of_clients(examples: int, settings: DataSettings) -> int:
 
 
 def simulate_clients(
-    y: np.ndarray, split: np.ndarray, keys: np.ndarray, settings: DataSettings
+    y: np.ndarray,
+    split: np.ndarray,
+    keys: np.ndarray,
+    settings: DataSettings,
+    persons: Names | None = None,
 ) -> tuple[Names, str]:
     """Returns each row's client, and a sentence about the partition.
 
     Every client gets training examples. Held-out rows are shared out with the same skew.
     """
+    if persons is not None:  # One of a person's rows, for training if any is, decides for them all.
+        order = np.lexsort((keys, split != TRAIN, persons.codes))
+        people, firsts = np.unique(persons.codes[order], return_index=True)
+        own = order[firsts]
+        clients, how = simulate_clients(y[own], split[own], keys[own], settings)
+        of_row = clients.codes[np.searchsorted(people, persons.codes)]
+        return Names(clients.values, of_row), how.replace("examples", "units")
     available = int(np.count_nonzero(split == TRAIN))
     count = count_of_clients(available, settings)
     needed = count * (settings.shards_per_client if settings.partition == "shards" else 1)

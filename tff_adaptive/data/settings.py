@@ -207,6 +207,10 @@ class DataSettings(Settings, ForATask):
         return self.predicts is Target.NEXT_TOKEN or bool(given)
 
     @property
+    def has_silos(self) -> bool:
+        return self.privacy_unit != "client"
+
+    @property
     def person_column(self) -> str | None:
         return None if self.privacy_unit in _UNITS else self.privacy_unit
 

@@ -102,7 +102,10 @@ class Source:
         counted = ~assemble.held_out_by_flags(rows, self.units, settings)
         size, clients = int(counted.sum()), len(np.unique(self.units.client[counted]))
         if settings.partition or settings.num_clients:
-            training = int(np.sum(splits.marked(rows, Schema(), settings) == TRAIN)) or len(rows)
+            is_training = splits.marked(rows, Schema(), settings) == TRAIN
+            training = int(is_training.sum()) or len(rows)
+            if rows.persons:
+                training = len(np.unique(rows.persons.codes[is_training | ~is_training.any()]))
             clients = partition.count_of_clients(training, settings)
             size = clients if settings.privacy_unit == "client" else training
         declared, first = self.declared, str(self.units.clients.values[0])
@@ -133,7 +136,15 @@ class Source:
         schema = settle.settle(given or self.given())
         return dataclasses.replace(schema, basis="declared") if self.is_public else schema
 
-    def check_units(self) -> None:
-        """Refuses to protect rows one by one where people seem to have several."""
+    def check_units(self, max_silos_per_unit: int = 1) -> None:
+        """Refuses where people seem to have more rows, or do have more silos, than is charged."""
+        if self.rows.persons and not (self.settings.partition or self.settings.num_clients):
+            pairs = np.unique([self.rows.persons.codes, self.units.clients.codes], axis=1)
+            if (most := np.bincount(pairs[0]).max()) > max_silos_per_unit:
+                raise UserError(
+                    f"By the column {self.settings.privacy_unit!r}, a person has rows in {most} "
+                    f"silos, and --max_silos_per_unit is {max_silos_per_unit}. Raise it. If each "
+                    "silo numbers its people by itself, put its name in front of their numbers."
+                )
         if not (self.declared and self.declared.client_column == "none"):
             units.check_rows_are_people(self.rows, self.settings)

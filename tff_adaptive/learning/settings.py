@@ -36,7 +36,13 @@ _A_CLOCK = Need(
     lambda flags: (
         (_ADABOUND.is_met(flags) and flags["bound_clock"] == "global")
         or flags["devices"] != "ideal"
+        or flags["privacy_unit"] != "client"
     ),
+)
+_WHOLE_CLIENTS = Need(
+    "privacy_unit",
+    "in silos, which take --steps_per_round steps and keep their optimizer",
+    lambda flags: flags["privacy_unit"] == "client",
 )
 
 
@@ -65,14 +71,20 @@ class ClientSettings(Settings):
         needs=[_MORE_THAN_AN_OPTIMIZER],
         choices=tuple(_CLIENT_RATES),
     )
-    client_epochs: int = setting(1, "Passes over a client's data.", at_least=1, at_most=10_000)
+    client_epochs: int = setting(
+        1, "Passes over a client's data.", at_least=1, at_most=10_000, needs=[_WHOLE_CLIENTS]
+    )
     batch_size: int = setting(
-        20, "Examples in a step. 0 is the client's whole data.", at_least=0, at_most=10**9
+        20,
+        "Examples in a step, or the units that a silo expects in one. 0 is all of a client's.",
+        at_least=0,
+        at_most=10**9,
     )
     max_client_examples: int = setting(
         0,
         "The most examples that a client trains on in a round: a new random subset each time. 0 "
         "is all of them. It is public, and keeps large clients from setting a round's time.",
+        needs=[_WHOLE_CLIENTS],
         at_least=0,
     )
     client_learning_rate: float | None = setting(
@@ -101,12 +113,12 @@ class ClientSettings(Settings):
         "global",
         "global lets the bounds go on closing across rounds. local restarts them every round.",
         choices=("global", "local"),
-        needs=[_ADABOUND],
+        needs=[_ADABOUND, _WHOLE_CLIENTS],
     )
     steps_per_round: int = setting(
         10,
-        "A client's nominal steps in a round, for the global bound clock and for simulated time. "
-        "It is public, and never counted from the data.",
+        "A silo's steps in a round. For other clients, the nominal steps for the global bound "
+        "clock and for simulated time, which are public and never counted from the data.",
         at_least=1,
         at_most=10**6,
         needs=[_A_CLOCK],

@@ -37,15 +37,26 @@ class Trace:
       extractor: The model's frozen feature extractor as a concrete function, or None. If there is
         one, `call` leaves it out, and a batch's `x` is its output.
       trained: The rest of the model.
+
+    Args:
+      may_mix: Says whether an extractor must be given one example at a time.
     """
 
-    def __init__(self, wired: WiredModel, loss: Loss) -> None:
+    def __init__(
+        self, wired: WiredModel, loss: Loss, may_mix: Callable[[Any], object] = lambda _: False
+    ) -> None:
         self.model, self.task = wired.keras, wired.task
         self.loss = loss
         extractor, self.trained = frozen_features.split_wired(wired)
         self.extractor = None
         if extractor is not None:
-            self.extractor = _traced(lambda x: extractor(x, training=False), wired.batch_specs[0])
+
+            def features(x: tf.Tensor) -> tf.Tensor:
+                if may_mix(extractor):
+                    return tf.map_fn(lambda row: extractor(row[None], training=False)[0], x)
+                return extractor(x, training=False)
+
+            self.extractor = _traced(features, wired.batch_specs[0])
         (x, y), key = self.trained.batch_specs, tf.TensorSpec((2,), tf.int64)
         self.batch_spec = collections.OrderedDict(x=x, y=y, key=key)
         self._forward = _traced(self._run, x, y, key)

@@ -160,10 +160,18 @@ class PrivacySettings(Settings):
     noise_at: str = setting(
         "server",
         "Who adds the noise: a trusted server, each client a share under --secure_aggregation "
-        "(distributed), or each client all of it (client, local privacy).",
+        "(distributed), or each client all of it (client, local privacy). For silos the default "
+        "is client: each noises every one of its steps, and trusts nobody.",
         choices=tuple(catalog.TRUSTS),
         tunable=False,
         needs=[_PRIVACY],
+    )
+    max_silos_per_unit: int = setting(
+        1,
+        "The most silos that hold rows of one person. Every person is charged for that many.",
+        at_least=1,
+        tunable=False,
+        needs=[_PRIVACY, not_with("privacy_unit", "client")],
     )
     compression_bits: int = setting(
         0,
@@ -277,7 +285,7 @@ class PrivacySettings(Settings):
 
     def check_for_silos(self, steps_per_round: int) -> None:
         """Refuses what has no privacy argument, or no meaning, where clients are silos."""
-        shared = self.is_private and self.noise_at != "client"
+        shared = self.silos_share_noise
         with_shared = f"under --noise_at={self.noise_at}"
         refused = {
             f"--sampling={self.sampling}: a silo samples its units by Poisson sampling": (
@@ -305,6 +313,17 @@ class PrivacySettings(Settings):
     def trusts_server(self) -> bool:
         """Whether the server may see sums without noise."""
         return not self.is_private or catalog.TRUSTS[self.noise_at].trusts_server
+
+    @property
+    def silos_share_noise(self) -> bool:
+        """Whether, if the clients are silos, a round is one sum over their units with one noise."""
+        trust = catalog.TRUSTS[self.noise_at]
+        return self.is_private and (trust.trusts_server or trust.needs_secure_aggregation)
+
+    @property
+    def silos_preprocess_apart(self) -> bool:
+        """Whether each silo noises its own totals. A person in several must vote in each apart."""
+        return not self.trusts_server or self.max_silos_per_unit > 1
 
     def delta_for(self, units: int) -> float:
         """Returns `--delta`, or its default for so many units of privacy."""
@@ -409,7 +428,6 @@ class PlanSettings(PrivacySettings, PlanSizes):
     metrics_noise_multiplier: float | None = None
     silo_units: tuple[int, ...] | None = None
     privacy_unit: str = "client"
-    max_silos_per_unit: int = 1
     batch_size: int = 0
     steps_per_round: int = 1
     silo_noise_ratios: tuple[float, ...] | None = None
@@ -446,7 +464,6 @@ class PlanSettings(PrivacySettings, PlanSizes):
         limits = [
             (self.batch_size, 0),
             (self.steps_per_round, 1),
-            (self.max_silos_per_unit, 1),
             *((n, 1) for n in units),
         ]
         if len(units) != self.population or self.privacy_unit == "client":
@@ -455,7 +472,7 @@ class PlanSettings(PrivacySettings, PlanSizes):
             )
         if not all(isinstance(n, numbers.Integral) and int(n) >= least for n, least in limits):
             raise UserError(
-                "silo_units, steps_per_round and max_silos_per_unit must be whole numbers from 1, "
+                "silo_units and steps_per_round must be whole numbers from 1, "
                 "and batch_size from 0."
             )
         object.__setattr__(self, "silo_units", tuple(map(int, units)))

@@ -90,8 +90,9 @@ def _noise(setup: Setup, lines: Lines) -> str | None:
     remedies = noise_check.remedies(plan, ratio / quiet)
     remedies.append("fewer columns (--ignore_columns)" if is_table else "a smaller model")
     return (
-        f"The likely cause is the noise that hides one of only {plan.population:,} clients, on "
-        f"{weights:,} weights. Use {', or '.join(remedies)}."
+        f"The likely cause is the noise that hides one of only {plan.units:,} "
+        f"{'units' if plan.silos else 'clients'}, on {weights:,} weights. "
+        f"Use {', or '.join(remedies)}."
     )
 
 

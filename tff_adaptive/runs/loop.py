@@ -17,7 +17,7 @@ from tff_adaptive.errors import UserError
 from tff_adaptive.evaluation.evaluator import Evaluator, Scores
 from tff_adaptive.learning.constraints import apply_constraints
 from tff_adaptive.models.fingerprint import weights_sha256
-from tff_adaptive.runs import diagnosis, outputs, personal, released_metrics
+from tff_adaptive.runs import diagnosis, outputs, personal, released_metrics, silo_scores
 from tff_adaptive.runs.noise_check import NoiseWatch
 from tff_adaptive.runs.setup import Setup
 from tff_adaptive.runs.trainer import Round, Trainer
@@ -48,11 +48,16 @@ class Loop:
         plan = setup.schedule.plan
         self._evaluator = Evaluator(setup.trained, setup.loss, setup.metrics)
         self._scores: dict[str, Scores] = {}
-        self._epsilon = logged_epsilon(functools.partial(outputs.total_epsilon, setup), plan.rounds)
+        # Silos that sample at different rates are each accounted for.
+        cost = len({silo.sampling_rate for silo in plan.silos}) ** 2 or 1
+        spent = functools.partial(outputs.total_epsilon, setup)
+        self._epsilon = logged_epsilon(spent, plan.rounds, max(_MOST_EVALUATIONS // cost, 2))
         self._warned, self._lost_rounds = False, 0
         self._noise = NoiseWatch(plan, setup.trainable_weights)
 
-        self._progress = checkpoints.load(path, trainer.start(), console.say)
+        start = trainer.start()
+        self._first_weights = start.state.global_model_weights
+        self._progress = checkpoints.load(path, start, console.say)
         done = self._progress.round
         if done > plan.rounds:
             raise UserError(f"--rounds={plan.rounds} is fewer than the {done} already run.")
@@ -119,6 +124,15 @@ class Loop:
             split = plan.metrics_split
             apart = self._score(self._progress, split, 0, True) if split in scores else None
             more |= released_metrics.release(self._setup, apart)
+        if plan.silos:
+            more |= silo_scores.entries(
+                self._setup,
+                self._first_weights,
+                scores.get("test"),
+                self._evaluator,
+                self._console.say,
+            )
+            _assign(self._setup.model, self._progress)
         return outputs.write_summary(self._path, self._setup, self._progress, scores, more)
 
     def _step(self) -> dict[str, Any]:
@@ -162,6 +176,12 @@ class Loop:
             self._console.say(
                 f"Warning: {lost} clients diverged in round {number}, and count as zero. "
                 f"{diagnosis.advice_on_divergence(setup)}"
+            )
+        if played.metrics.non_finite_units and not self._warned:
+            self._warned = True
+            self._console.say(
+                f"Warning: in round {number}, some units' gradients were not finite. They count "
+                f"as zero. {diagnosis.advice_on_divergence(setup)}"
             )
         trained = np.count_nonzero(setup.population.train.sizes[played.outcome.reported])
         self._lost_rounds = 0 if lost < trained else self._lost_rounds + bool(lost)
@@ -220,13 +240,13 @@ def _assign(model: tf.keras.Model, progress: Progress) -> None:
 
 
 def logged_epsilon(
-    epsilon_after: Callable[[int], float | None], planned: int
+    epsilon_after: Callable[[int], float | None], planned: int, most: int = _MOST_EVALUATIONS
 ) -> Callable[[int], float | None]:
-    """Returns a cheap upper bound on `epsilon_after`, which is exact for runs of 500 rounds.
+    """Returns a cheap upper bound on `epsilon_after`, which is exact for runs of `most` rounds.
 
-    A longer run is cut into at most 500 equal stretches. Each round logs the epsilon at the end of
+    A longer run is cut into so many equal stretches. Each round logs the epsilon at the end of
     its stretch, so the last round's is exact.
     """
-    stretch = -(-planned // _MOST_EVALUATIONS)
+    stretch = -(-planned // most)
     at = functools.lru_cache(maxsize=1)(epsilon_after)
     return lambda number: at(min(-(-number // stretch) * stretch, planned))

@@ -10,9 +10,9 @@ from tff_adaptive.config import typed_flags
 from tff_adaptive.config.config import AGGREGATOR_FLAGS
 from tff_adaptive.errors import UserError
 from tff_adaptive.learning.settings import short_name
-from tff_adaptive.privacy.report import format_epsilon, opening_lines
+from tff_adaptive.privacy.report import format_epsilon, opening_lines, sampling_line
 from tff_adaptive.privacy.sharing import verdict
-from tff_adaptive.runs import diagnosis, noise_check, released_metrics
+from tff_adaptive.runs import diagnosis, noise_check, released_metrics, silo_scores
 from tff_adaptive.runs.outputs import not_safe_because, total_epsilon
 from tff_adaptive.runs.setup import Setup
 from tff_adaptive.store import layout, logs
@@ -71,7 +71,7 @@ def unused_flags(
 
 def introduction(ready: Setup, path: Path) -> list[str]:
     plan, population, model = ready.schedule.plan, ready.population, ready.model
-    lines = opening_lines(plan)
+    lines = opening_lines(plan) + [sampling_line(plan)] * bool(plan.silos)
     if ready.record.earlier_plans and plan.is_private:
         total = format_epsilon(total_epsilon(ready, plan.rounds))
         lines.append(f"With the runs that made --initial_model, epsilon comes to {total}.")
@@ -109,6 +109,7 @@ def conclusion(ready: Setup, summary: Mapping[str, Any], path: Path) -> list[str
     return [
         f"{score}, {privacy}, after {counted(summary['rounds'], 'round')}.",
         *released_metrics.sentences(summary),
+        *silo_scores.sentences(ready, summary),
         f"The model is {path / layout.MODEL}, and {layout.PRIVACY} beside it states the guarantee.",
         verdict(not_safe_because(ready, summary["rounds"])),
         f"Curves: {tensorboard_command(path)}",

@@ -17,6 +17,8 @@ _ROUNDS_WATCHED = 10
 _COHORT_STOPS_HELPING = 2.5
 # A larger budget protects too little to be advised.
 _LARGEST_EPSILON = 20
+# So few clients may well be silos.
+_FEW_CLIENTS = 200
 
 
 def before_training(plan: PrivacyPlan, weights: int) -> list[str]:
@@ -37,6 +39,11 @@ def before_training(plan: PrivacyPlan, weights: int) -> list[str]:
 def remedies(plan: PrivacyPlan, excess: float) -> list[str]:
     """Returns changes of the settings or the population that divide the noise by about `excess`."""
     found = []
+    if not plan.silos and plan.population <= _FEW_CLIENTS:
+        found.append(
+            "--privacy_unit=example or the column that names a person, if the clients are "
+            "institutions and it is their people who need protecting"
+        )
     if plan.trust.noise_is_local:
         found.append("--noise_at=distributed with --secure_aggregation")
     room = plan.clients_per_round < plan.population
@@ -48,8 +55,8 @@ def remedies(plan: PrivacyPlan, excess: float) -> list[str]:
     rho = (excess * (math.sqrt(log + spent) - math.sqrt(log))) ** 2
     if (epsilon := rho + 2 * math.sqrt(rho * log)) <= _LARGEST_EPSILON:
         found.append(f"--epsilon={math.ceil(epsilon)}")
-    clients = float(f"{plan.population * excess:.2g}")
-    return [*found, f"about {clients:,.0f} clients"]
+    units = float(f"{plan.units * excess:.2g}")
+    return [*found, f"about {units:,.0f} {'units' if plan.silos else 'clients'}"]
 
 
 class NoiseWatch:
@@ -61,7 +68,7 @@ class NoiseWatch:
 
     def after_round(self, number: int, metrics: RoundMetrics) -> list[str]:
         """Returns a warning or none. It reads only the metrics that the guarantee covers."""
-        if number > _ROUNDS_WATCHED or not self._plan.is_private:
+        if number > _ROUNDS_WATCHED or not self._plan.is_private or self._plan.silos:
             return []
         self._rounds.append(metrics)
         if len(self._rounds) < _ROUNDS_WATCHED:

@@ -61,6 +61,7 @@ def write_model(path: Path, setup: Setup, rounds: int, old_noise_rounds: int = 0
         earlier_plans=record.earlier_plans,
         from_elsewhere=lineage.from_elsewhere,
         old_noise_rounds=old_noise_rounds,
+        silo_names=population.train.ids.tolist(),
         masks_skipped=setup.config.runtime.skip_masks,
     )
     write_text(path / layout.PRIVACY, report)

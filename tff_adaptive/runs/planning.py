@@ -25,6 +25,7 @@ _DESIGN = (
     "preprocessing_noise_multiplier",
     "preprocessing_delta",
     "metrics_noise_multiplier",
+    "silo_noise_ratios",
 )
 
 
@@ -63,10 +64,14 @@ def make_schedule(
     size, quorum = len(population.train), config.participation.quorum
     cohort = config.run.clients_per_round
     sizes: dict[str, Any] = {"population": size, "clients_per_round": cohort, "quorum": quorum}
+    if population.num_units is not None:
+        sizes["silo_units"] = population.num_units.tolist()
+        sizes["privacy_unit"] = config.data.privacy_unit
+        sizes |= {name: getattr(config.client, name) for name in ("batch_size", "steps_per_round")}
 
     def draft(**more: Any) -> PrivacyPlan:
         # Messages' sizes depend on neither the noise nor the rounds, which depend on them.
-        noise = 100.0 if config.privacy.is_private else 0.0
+        noise = (1.0 if config.data.has_silos else 100.0) * config.privacy.is_private
         return PrivacyPlan.from_settings(
             config.privacy, rounds=1, noise_multiplier=noise, **NO_DEPLOYMENT, **sizes, **more
         )
@@ -100,6 +105,8 @@ def make_schedule(
         budget = config.privacy.budget
         affordable = max(plan.rounds_within(budget), first) if budget else rounds
         plan = dataclasses.replace(plan, rounds=min(rounds, affordable))
+    if plan.silos:  # The noise takes a few bits of a secure sum of theirs.
+        traffic = Traffic(download, upload_bytes_per_client(plan, trainable), secure)
     return Schedule(plan, fleet, traffic, rounds)
 
 

@@ -93,10 +93,10 @@ def prepare(config: Config, source: Source, secret: bytes) -> Prepared:
     privacy, earlier = config.privacy, initial_schema(config)
     given = source.given(earlier, tuple(config.preprocessing.lists))
     scaling, is_inherited = scales_privately(config), earlier is not None
-    can_release = privacy.trusts_server or config.data.privacy_unit != "client"
+    can_release = privacy.trusts_server or config.data.has_silos
     known = None
     if privacy.is_private:
-        source.check_units()
+        source.check_units(privacy.max_silos_per_unit)
     if not privacy.is_private or source.is_exact:
         known = source.exact_schema(given)
     elif not can_release:
@@ -198,17 +198,19 @@ class _Budget:
             return _Budget(Release())
         if not asked and expected.is_empty:
             return _Budget(Release(math.inf))
-        units, silos = source.outline.units, None
-        if config.data.privacy_unit != "client" and not config.privacy.trusts_server:
+        units, clients, silos = source.outline.units, source.outline.clients, None
+        if config.data.has_silos and config.privacy.silos_preprocess_apart:
             silos = source.units.client
-        noise = _noise_for_whole_budget(config, units)
-        whole = noise * math.sqrt(1 if silos is None else source.outline.clients)
+        # A person in several silos is in the release of each.
+        releases = 1 if silos is None else min(config.privacy.max_silos_per_unit, clients)
+        noise = _noise_for_whole_budget(config, source) * math.sqrt(releases)
+        whole = noise * math.sqrt(1 if silos is None else clients)
         shares = given.shares(whole) if given else {}
         total = sum(shares.values()) + sum(expected.shares(whole, units))
         share = config.preprocessing.preprocessing_share or min(total, _MOST_OF_BUDGET)
         names = asked & {"keys", "classes"}
         thresholds = len(names) + bool(expected.categorical)
-        delta = _SHARE_OF_DELTA * config.privacy.delta_for(units) * bool(thresholds)
+        delta = _SHARE_OF_DELTA * config.privacy.delta_for(units) * bool(thresholds) / releases
         stddev = float(f"{noise / math.sqrt(share):.4g}")
         release = Release(stddev, delta, secret, add_noise, silos)
         each = 1 / max(1, thresholds)
@@ -243,25 +245,32 @@ def add_noise(total: np.ndarray, stddev: float, key: np.ndarray) -> np.ndarray:
     return normal.add_noise(total, stddev, unit).numpy().astype(np.float64)
 
 
-def _noise_for_whole_budget(config: Config, units: int) -> float:
-    privacy, epsilon = config.privacy, None
-    if privacy.noise_multiplier:
+def _noise_for_whole_budget(config: Config, source: Source) -> float:
+    privacy, epsilon, units = config.privacy, None, source.outline.units
+    if privacy.noise_multiplier and config.data.has_silos:
+        batch = config.client.batch_size * source.outline.clients
+        cohort, steps = min(batch or units, units), config.client.steps_per_round
+        steps *= config.run.rounds or _NOMINAL_ROUNDS
+        epsilon = _nominal_epsilon(units, cohort, privacy.noise_multiplier, privacy.delta, steps)
+    elif privacy.noise_multiplier:
         cohort = min(config.run.clients_per_round or DEFAULT_COHORT, units)
         epsilon = _nominal_epsilon(units, cohort, privacy.noise_multiplier, privacy.delta)
     return preprocessing.noise_multiplier_for_share(privacy, 0.25, units, epsilon=epsilon) / 2
 
 
 @functools.lru_cache
-def _nominal_epsilon(units: int, cohort: int, noise: float, delta: float | None) -> float:
+def _nominal_epsilon(
+    units: int, cohort: int, noise: float, delta: float | None, rounds: int = _NOMINAL_ROUNDS
+) -> float:
     plan = PrivacyPlan(
         population=units,
         clients_per_round=cohort,
-        rounds=_NOMINAL_ROUNDS,
+        rounds=rounds,
         noise_multiplier=noise,
         delta=delta,
         accountant="rdp",
     )
-    return min(plan.epsilon_after(_NOMINAL_ROUNDS) or math.inf, _LARGEST_EPSILON)
+    return min(plan.epsilon_after(rounds) or math.inf, _LARGEST_EPSILON)
 
 
 def _assumed(config: Config, source: Source, given: settle.Given) -> Schema:

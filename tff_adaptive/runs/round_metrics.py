@@ -15,6 +15,7 @@ class RoundMetrics:
 
     Attributes:
       frozen_download_bytes: The part of `download_bytes` that frozen weights take.
+      gradient_norm: In silos, the mean over sampled units, of which `clipped_fraction` is too.
       optimizer: Means over clients of AdaBound's bounds, and of the shares of weights at them.
       scalars: Means over clients of the algorithm's own scalars.
     """
@@ -33,6 +34,9 @@ class RoundMetrics:
     noised_clipped_fraction: float | None = None
     noised_mean_norm: float | None = None
     update_norm: float | None = None
+    sampled_units: int | None = None
+    non_finite_units: int | None = None
+    gradient_norm: float | None = None
     clipped_fraction: float | None = None
     optimizer: dict[str, float] = dataclasses.field(default_factory=dict)
     scalars: dict[str, float] = dataclasses.field(default_factory=dict)
@@ -47,11 +51,11 @@ class RoundMetrics:
         upload, download = traffic.of_round(clients, dropped, new)
         frozen = traffic.download.frozen_bytes_sent(new)
         anyone_trained = clients and not abandoned
+        measures = _of_aggregator(setup, measured["aggregator"], clients, upload)
         return RoundMetrics(
             train_loss=work["train"]["loss"],
             train_accuracy=work["train"]["accuracy"] if setup.task.link else None,
             clients=clients,
-            non_finite_clients=work["non_finite_clients"],
             upload_bytes=upload,
             download_bytes=download,
             frozen_download_bytes=frozen if traffic.download.frozen_bytes else None,
@@ -59,7 +63,7 @@ class RoundMetrics:
             noised_mean_norm=measured["mean_norm"] if plan.is_private else None,
             optimizer=dict(work["optimizer"]) if anyone_trained else {},
             scalars=dict(work.get("scalars", {})) if anyone_trained else {},
-            **_of_aggregator(setup, measured["aggregator"], clients, upload),
+            **measures | (_of_silos(setup, measured) if plan.silos else _of_clients(work)),
         )
 
     def by_name(self) -> dict[str, Any]:
@@ -68,6 +72,22 @@ class RoundMetrics:
         scalars = {f"client_{name}": value for name, value in named.pop("scalars").items()}
         optimizer = named.pop("optimizer")
         return named | optimizer | scalars
+
+
+def _of_clients(work: Any) -> dict[str, Any]:
+    return {"non_finite_clients": work["non_finite_clients"]}
+
+
+def _of_silos(setup: Setup, measured: Any) -> dict[str, Any]:
+    plan, units = setup.schedule.plan, measured["client_work"]["units"]
+    return {
+        "non_finite_clients": measured["aggregator"]["unprotected"]["non_finite_updates"],
+        "clip_norm": None if plan.clipping == "none" else plan.clip_norm,
+        "clipped_fraction": units["clipped_fraction"],
+        "gradient_norm": units["gradient_norm"],
+        "sampled_units": int(units["sampled"]),
+        "non_finite_units": int(units["non_finite"]),
+    }
 
 
 def _of_aggregator(setup: Setup, measured: Any, clients: int, upload: int) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_adaptive import graph_hash, user_code
-from tff_adaptive.config import defaults, resuming
+from tff_adaptive.config import defaults, resuming, silo_defaults
 from tff_adaptive.config.config import Config
 from tff_adaptive.config.inputs import model_spec
 from tff_adaptive.data.population import Population
@@ -25,6 +25,8 @@ from tff_adaptive.learning.composer import build_learning_process
 from tff_adaptive.learning.feeds import ArrayFeed
 from tff_adaptive.learning.memory import Memory
 from tff_adaptive.learning.settings import BUILT_IN
+from tff_adaptive.learning.silos.feed import SiloFeed
+from tff_adaptive.learning.silos.layers import mixing_layer, slow_layer
 from tff_adaptive.learning.traced import Trace
 from tff_adaptive.models import fingerprint, loading
 from tff_adaptive.privacy.accumulated import noise_to_signal
@@ -71,7 +73,6 @@ class Setup:
       population: The data as the model gets it, after `prepared`.
       own_algorithm: The parts that the algorithm brings, without those that the flags choose.
       features: The outputs of the model's frozen feature extractor, if it has one.
-      trained: The model after that extractor, or else all of it.
       notes: Sentences for the user and the privacy report.
     """
 
@@ -88,7 +89,8 @@ class Setup:
     record: Record
     notes: tuple[str, ...]
     features: FrozenFeatures | None
-    trained: WiredModel
+    trace: Trace
+    feed: ArrayFeed | SiloFeed
     prepared: preparation.Prepared
 
     @property
@@ -98,6 +100,11 @@ class Setup:
     @property
     def model(self) -> tf.keras.Model:
         return self.start.wired.keras
+
+    @property
+    def trained(self) -> WiredModel:
+        """The model after its frozen feature extractor, or else all of it."""
+        return self.trace.trained
 
     @property
     def task(self) -> Task:
@@ -118,7 +125,11 @@ def set_up(config: Config, source: Source, code: Code, record: Record | None) ->
     secret = _secret(config, record)
     own = code.algorithm or recipes.named_algorithm(config.client)
     if own.aggregator is not None:
+        if config.data.has_silos:
+            raise UserError("Silos take no algorithm that has its own aggregator.")
         config = config.without_private_aggregator()
+    if code.is_trial:
+        config = config.with_defaults(train_alone=False)
     if record is None:
         prepared = preparation.prepare(config, source, secret)
     else:
@@ -141,16 +152,20 @@ def set_up(config: Config, source: Source, code: Code, record: Record | None) ->
     wanted = [m for m in (*config.model.metrics, *code.metrics) if m not in objectives.ACCURACY]
     metrics = [objectives.metric_for(task, metric, shape) for metric in wanted]
     with user_code.blaming("The model or its loss fails in training"):
-        trace = Trace(start.wired, loss)
+        trace = Trace(start.wired, loss, lambda part: config.data.has_silos and mixing_layer(part))
     memory = Memory(own, [tf.TensorSpec(w.shape, w.dtype) for w in model.trainable_weights])
     download, uploaded = Download.of(model, config, memory.bytes_broadcast), memory.numbers_uploaded
     schedule = make_schedule(config, population, uploaded, download, record, prepared.charge)
     if record is None:
         weights = sum(weight.shape.num_elements() for weight in model.trainable_weights)
         rounds, noise = schedule.plan.rounds, noise_to_signal(schedule.plan, weights=1)
-        config = defaults.for_model(
-            config, start.spec, task.name, population.has_images, weights, rounds, noise
-        )
+        if config.data.has_silos:
+            steps = rounds * config.client.steps_per_round
+            config = silo_defaults.for_model(config, start.spec, weights, steps, noise)
+        else:
+            config = defaults.for_model(
+                config, start.spec, task.name, population.has_images, weights, rounds, noise
+            )
         # Only the clip norm changes in the plan, and the accounting is remembered.
         schedule = make_schedule(config, population, uploaded, download, record, prepared.charge)
     plan = schedule.plan
@@ -159,7 +174,8 @@ def set_up(config: Config, source: Source, code: Code, record: Record | None) ->
     with contextlib.ExitStack() as stack:
         if config.client.algorithm not in BUILT_IN:
             stack.enter_context(user_code.blaming(f"--algorithm={config.client.algorithm} failed"))
-        process = _process(config, population, code, own, trace, schedule)
+        feed = _feed(config, population, own, trace)
+        process = _process(config, population, code, own, trace, feed, schedule)
         fingerprints = {"algorithm": scopes.algorithm_sha256(own, model)}
     fingerprints |= {
         "data": raw.sha256,
@@ -208,6 +224,10 @@ def set_up(config: Config, source: Source, code: Code, record: Record | None) ->
             not_safe_because=[reason.name for reason in reasons],
         )
     notes = (*population.notes, *prepared.notes, *start.notes, *_notes(model, own, graphs, record))
+    if plan.silos and (slow := slow_layer(trace.trained.keras)) is not None:
+        notes += (
+            f"Because of {slow.name}, the model runs on one unit at a time, which is slower.",
+        )
     features = trace.extractor and FrozenFeatures(trace.extractor, population, config.runtime)
     return Setup(
         config=config,
@@ -223,7 +243,8 @@ def set_up(config: Config, source: Source, code: Code, record: Record | None) ->
         record=record,
         notes=notes,
         features=features,
-        trained=trace.trained,
+        trace=trace,
+        feed=feed,
         prepared=prepared,
     )
 
@@ -242,20 +263,30 @@ def _other_aggregator(config: Config, own: Algorithm) -> Any:
     return own.aggregator
 
 
+def _feed(
+    config: Config, population: Population, own: Algorithm, trace: Trace
+) -> ArrayFeed | SiloFeed:
+    client = config.client
+    dtype = population.train.x.dtype if trace.extractor is None else np.dtype(np.float32)
+    if config.data.has_silos:  # A row of text may give several windows.
+        has_one_row = not config.data.person_column and population.task != "next_token"
+        return SiloFeed.of(trace, dtype, has_one_row)
+    feed = ArrayFeed(dtype, client.batch_size, client.client_epochs, client.max_client_examples)
+    return dataclasses.replace(feed, is_numbered=own.next_client_state is not None)
+
+
 def _process(
     config: Config,
     population: Population,
     code: Code,
     own: Algorithm,
     trace: Trace,
+    feed: Any,
     schedule: Schedule,
 ) -> tff.learning.templates.LearningProcess:
     client = config.client
     algorithm = recipes.completed(own, client, config.server, schedule.plan.rounds)
     algorithm = dataclasses.replace(algorithm, aggregator=_other_aggregator(config, own))
-    dtype = population.train.x.dtype if trace.extractor is None else np.dtype(np.float32)
-    feed = ArrayFeed(dtype, client.batch_size, client.client_epochs, client.max_client_examples)
-    feed = dataclasses.replace(feed, is_numbered=algorithm.next_client_state is not None)
     if code.instrument is not None:
         if algorithm.second_sum:
             raise UserError(

@@ -54,13 +54,18 @@ class ClientInputs:
 
     def __call__(self, keys: ClientKeys) -> Any:
         x, y = self.clients.examples(keys.client)
+        of_silo = {}
+        if self.clients.units is not None:
+            start = self.clients.offsets[keys.client]
+            of_silo = {"silo": keys.client, "units": self.clients.units[start : start + len(y)]}
         return collections.OrderedDict(
+            of_silo,
             x=x if self.features is None else self.features.of_client(keys.client, x),
             y=y,
             shuffle_key=keys.shuffle_key,
             model_key=keys.model_key,
             ticket=collections.OrderedDict(key=keys.aggregation_key, asked=np.int32(keys.sampled)),
-            **({"client": np.int32(keys.client)} if self.is_numbered else {}),
+            **({"client": np.int32(keys.client)} if self.is_numbered and not of_silo else {}),
         )
 
 
@@ -191,5 +196,7 @@ class Trainer:
 
     def _client_keys(self, number: int, client: int, sampled: int) -> ClientKeys:
         shuffle, model = (self._key(use, number, client) for use in ("shuffling", "dropout"))
+        if self._setup.schedule.plan.silos:  # Its units' sampling and its noise follow from this.
+            shuffle = self._noise_key("silo", number, client)
         aggregation = self._noise_key("aggregation", number, client)
         return ClientKeys(client, shuffle, model, aggregation, sampled)

@@ -16,6 +16,7 @@ _EPSILON_GROUP, _METRICS_GROUP = "private", "results_unprotected"
 _PRIVATE = ("clip_norm", "noised_clipped_fraction", "noise_stddev", "noised_mean_norm")
 _UNPROTECTED = {
     "updates": ("update_norm", "clipped_fraction", "non_finite_clients", *_PRIVATE),
+    "units": ("sampled_units", "non_finite_units", "gradient_norm"),
     "adabound": ("lower_bound", "upper_bound", "share_at_lower_bound", "share_at_upper_bound"),
     "clients": ("clients", "asked", "unavailable", "failed", "late", "abandoned"),
     "bytes": (

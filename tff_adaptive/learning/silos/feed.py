@@ -11,7 +11,9 @@ import tensorflow_federated as tff
 
 from tff_adaptive.learning.feeds import ArrayFeed
 from tff_adaptive.learning.parts import Tensors
+from tff_adaptive.learning.silos.layers import slow_layer
 from tff_adaptive.learning.silos.layerwise import Layerwise
+from tff_adaptive.learning.traced import Trace
 from tff_adaptive.privacy.graph_keys import fresh_key
 
 
@@ -27,6 +29,12 @@ class SiloFeed:
 
     dtype: np.dtype | None = None
     layerwise: Layerwise | None = None
+
+    @staticmethod
+    def of(trace: Trace, dtype: np.dtype, one_row_each: bool) -> "SiloFeed":
+        """Returns the feed of a run, with the fast path if the model has one."""
+        is_fast = slow_layer(trace.trained.keras) is None and not trace.model.losses
+        return SiloFeed(dtype, Layerwise(trace, one_row_each) if is_fast else None)
 
     @property
     def has_keys(self) -> bool:

@@ -26,7 +26,7 @@ Output = tff.templates.MeasuredProcessOutput
 
 
 def silo_work(model_fn: ModelFn, algorithm: Algorithm, feed: SiloFeed, plan: PrivacyPlan) -> Any:
-    kind = _OneSum if plan.trust.silos_share_noise else _LocalSteps
+    kind = _OneSum if plan.trust.silos_share_noise else LocalSteps
     return kind(model_fn, algorithm, feed, plan)
 
 
@@ -121,7 +121,7 @@ class _SiloWork(abc.ABC):
         return tff.federated_map(graph(finalize), tff.federated_sum(counts))
 
 
-class _LocalSteps(_SiloWork):
+class LocalSteps(_SiloWork):
     """Each silo noises every step itself, and keeps its optimizer from round to round.
 
     What it keeps, and what it sends, follows from noised gradients alone.
@@ -134,28 +134,11 @@ class _LocalSteps(_SiloWork):
         plan, descent = self._plan, Descent(sums.trainable, self._algorithm, self._clip_norm)
 
         def send(state: Any, silo_input: Any, rate: tf.Tensor) -> Any:
-            silo, (secret, model_key) = silo_input["silo"], self._feed.keys(silo_input)
-            sent = read(sums.trainable)
+            silo, sent = silo_input["silo"], read(sums.trainable)
             states, saved = self.memory.recall(state, silo, sent, descent.first_state())
             of_step = sums.of_silo(silo_input, rate, sent, states)
-            secrets, keys = (
-                tf.random.stateless_uniform(shape, key, None, None, tf.int64, alg="philox")
-                for key, shape in [
-                    (secret, [plan.steps_per_round, 2, 2]),
-                    (model_key, [plan.steps_per_round + 1, 2]),
-                ]
-            )
-            stddev = self._own("noise_multiplier", silo_input) * self._clip_norm
-            batch = tf.cast(self._own("expected_batch", silo_input), tf.float32)
-
-            def gradient(number: tf.Tensor, tally: Tally) -> Any:
-                sampling_key, noise_key = tf.unstack(tf.gather(secrets, number))
-                found, tally = of_step(sampling_key, tf.gather(keys, number), tally)
-                if plan.is_private:
-                    found = noised(found, stddev, noise_key, draws.for_plan(plan))
-                return [tf.cast(part, tf.float32) / batch for part in found], tally
-
-            done = descent.run(saved, plan.steps_per_round, keys[-1], gradient, Tally(), states)
+            gradient, key = self._noised_gradients(of_step, silo_input)
+            done = descent.run(saved, plan.steps_per_round, key, gradient, Tally(), states)
             second, own = self.memory.conclude(done.update, done.client, clips=False)
             weight = self._own("weight", silo_input)
             message = tf.nest.map_structure(
@@ -164,6 +147,23 @@ class _LocalSteps(_SiloWork):
             return message, done.carried, done.scalars, kept.as_table(silo, [*done.saved, *own])
 
         return send
+
+    def _noised_gradients(self, of_step: Any, silo_input: Any) -> tuple[Any, tf.Tensor]:
+        """Returns what `Descent.run` takes as `gradient`, and a key for the algorithm's parts."""
+        plan, (secret, model_key) = self._plan, self._feed.keys(silo_input)
+        secrets = draws.PHILOX.words([plan.steps_per_round, 2, 2], secret)
+        keys = draws.PHILOX.words([plan.steps_per_round + 1, 2], model_key)
+        stddev = self._own("noise_multiplier", silo_input) * self._clip_norm
+        batch = tf.cast(self._own("expected_batch", silo_input), tf.float32)
+
+        def gradient(number: tf.Tensor, tally: Tally) -> Any:
+            sampling_key, noise_key = tf.unstack(tf.gather(secrets, number))
+            found, tally = of_step(sampling_key, tf.gather(keys, number), tally)
+            if plan.is_private:
+                found = noised(found, stddev, noise_key, draws.for_plan(plan))
+            return [tf.cast(part, tf.float32) / batch for part in found], tally
+
+        return gradient, keys[-1]
 
     def next(self, state: Any, weights: Any, client_input: Any, clip_norm: Any) -> Any:
         sent = tff.federated_broadcast(tff.federated_map(self._tell, state)), weights, client_input

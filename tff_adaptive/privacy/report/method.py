@@ -135,7 +135,9 @@ def _preprocessing(plan: PrivacyPlan, rounds: int) -> list[str]:
     noise, delta = plan.preprocessing_noise_multiplier, plan.preprocessing_delta
     sentences = []
     if noise is not None:
-        where = "by each silo over its own units" if plan.silos else "over all clients"
+        where = f"over all {'units' if plan.silos else 'clients'}"
+        if plan.silos and plan.silos_preprocess_apart:
+            where = "by each silo over its own units"
         sentences.append(
             f"Epsilon includes private preprocessing: one Gaussian release {where} before round 1, "
             f"with noise multiplier {noise:.4g}."
