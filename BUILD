@@ -10,7 +10,10 @@ py_library(
         "tff_adaptive/__init__.pyi",
         "tff_adaptive/data/sample.npz",
         "tff_adaptive/py.typed",
-    ] + glob(["tff_adaptive/runtime/native/c/*"]),
+    ] + glob([
+        "tff_adaptive/data/sample_hospitals/*",
+        "tff_adaptive/runtime/native/c/*",
+    ]),
     imports = ["."],
     visibility = ["//visibility:public"],
 )

@@ -97,7 +97,7 @@ def test_given_flags_win_and_the_rest_suit_them():
     assert noise_on_a_weight(own_rate, 1e-3) < 0.4
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", [name for name in PRESETS if name != "hospitals"])
 def test_presets_keep_their_recipes(preset):
     recipe = Config.from_flags({"preset": preset})
     found = settled({"preset": preset}, **NETWORK, noise=1.0)

@@ -9,7 +9,7 @@ from typing import Any
 
 from tff_adaptive.config.presets import PRESETS
 from tff_adaptive.data.preprocessing.settings import PreprocessingSettings
-from tff_adaptive.data.settings import DataSettings
+from tff_adaptive.data.settings import BUILT_IN, DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.learning.settings import SERVER_OPTIMIZERS, ClientSettings, ServerSettings
 from tff_adaptive.models.settings import ModelSettings
@@ -46,7 +46,7 @@ _NOT_GROUPS = ("given", "suited")
 NAMING_FUNCTIONS = ("model", "algorithm", "loss", "metrics")
 _NAMED_SOURCES = {
     "schema": ("public", "exact"),
-    "data": ("sample", "emnist", "shakespeare"),
+    "data": BUILT_IN,
     "devices": ("ideal", "simulated"),
     "vocabulary": ("characters",),
 }

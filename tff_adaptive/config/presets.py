@@ -107,6 +107,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "clip_norm": 0.3,
         "clip_quantile": 0.5,
     },
+    # A first try of silos. Its clip norm and rates follow the noise, so any budget can be tried.
+    "hospitals": {"data": "sample_hospitals", "privacy_unit": "example", "epsilon": 2.0},
     # The scheme of Wu et al. 2022, with all five steps. The numbers are ours, not the paper's.
     "paper": _FADABOUND
     | {

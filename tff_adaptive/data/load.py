@@ -18,7 +18,7 @@ from tff_adaptive.data.readers import npz, paths
 from tff_adaptive.data.release import Release
 from tff_adaptive.data.rows import Request, Rows
 from tff_adaptive.data.schema import Schema
-from tff_adaptive.data.settings import DataSettings
+from tff_adaptive.data.settings import HOSPITALS, DataSettings
 from tff_adaptive.data.source import Source
 from tff_adaptive.data.units import Units, one_for_each_row
 from tff_adaptive.errors import UserError
@@ -29,6 +29,7 @@ _SAMPLE_NOTE = (
     "This is the embedded sample of 5,000 MNIST digits, meant for trying things out. "
     "--data=emnist downloads federated EMNIST, whose clients are 3,400 real writers."
 )
+_HOSPITALS_NOTE = "These hospitals and their patients are made up, for trying things out."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +82,9 @@ def read(request: Request, data: Any = None) -> Rows:
             with resources.as_file(resources.files(__package__) / "sample.npz") as path:
                 rows = npz.read(path, "The sample", request)
             return dataclasses.replace(rows, notes=(_SAMPLE_NOTE,))
+        if name == HOSPITALS:
+            rows = paths.read(Path(__file__).with_name(HOSPITALS), request)
+            return dataclasses.replace(rows, notes=(_HOSPITALS_NOTE, *rows.notes))
         if name == "shakespeare":
             from tff_adaptive.data import shakespeare
 

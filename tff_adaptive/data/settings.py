@@ -11,6 +11,8 @@ from tff_adaptive.targets import TARGETS, ForATask, Target
 
 _UNITS = ("example", "client")
 PUBLIC, EXACT = "public", "exact"
+HOSPITALS = "sample_hospitals"
+BUILT_IN = ("sample", HOSPITALS, "emnist", "shakespeare")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +21,8 @@ class DataSettings(Settings, ForATask):
 
     data: str = setting(
         "sample",
-        "sample (5,000 embedded digits), emnist or shakespeare (each downloaded once), or the "
+        "sample (5,000 embedded digits), sample_hospitals (2,800 made-up patients of four "
+        "hospitals), emnist or shakespeare (each downloaded once), or the "
         "path of a file or folder: .npz, CSV, TSV, Excel, JSON, LEAF, Parquet, TFF SQLite, HDF5, "
         "IDX or images, also in a zip or tar archive.",
         role=Role.FILE,
@@ -178,6 +181,9 @@ class DataSettings(Settings, ForATask):
         super().__post_init__()
         if self.data == "shakespeare" and self.predicts is Target.CLASS:  # It has no classes.
             object.__setattr__(self, "task", "next_token")
+        if self.data == HOSPITALS:
+            object.__setattr__(self, "client_column", self.client_column or "filename")
+            object.__setattr__(self, "label_column", self.label_column or "readmitted")
         if self.classes == "digits" and self.predicts is not Target.CLASS:
             raise UserError(f"--classes=digits is for classification, not --task={self.task}.")
         if self.class_names and (self.classes == "digits" or self.predicts is Target.NEXT_TOKEN):

@@ -10,10 +10,8 @@ from tff_adaptive import limits
 from tff_adaptive.data import assemble, partition, pixels, settle, splits, units
 from tff_adaptive.data.rows import TRAIN, Rows
 from tff_adaptive.data.schema import Schema
-from tff_adaptive.data.settings import EXACT, PUBLIC, DataSettings
+from tff_adaptive.data.settings import BUILT_IN, EXACT, PUBLIC, DataSettings
 from tff_adaptive.errors import UserError
-
-BUILT_IN = ("sample", "emnist", "shakespeare")
 
 
 @dataclasses.dataclass(frozen=True)

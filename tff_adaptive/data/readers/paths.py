@@ -21,6 +21,7 @@ from tff_adaptive.data.rows import (
     Rows,
     join,
 )
+from tff_adaptive.data.settings import BUILT_IN
 from tff_adaptive.errors import UserError
 from tff_adaptive.files import scratch
 from tff_adaptive.problems import Problems, warn
@@ -149,10 +150,8 @@ def _missing(path: Path) -> UserError:
     if path.exists():
         return UserError(f"{path} is a pipe or a device. Save the data to a file and give that.")
     near = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
-    close = difflib.get_close_matches(
-        str(path), ["sample", "emnist", "shakespeare", *near], n=1, cutoff=0.8
-    )
-    advice = f"Did you mean {close[0]}?" if close else "Give sample, emnist, shakespeare or a path."
+    close = difflib.get_close_matches(str(path), [*BUILT_IN, *near], n=1, cutoff=0.8)
+    advice = f"Did you mean {close[0]}?" if close else f"Give {', '.join(BUILT_IN)} or a path."
     return UserError(f"The data {path} does not exist. {advice}")
 
 
