@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tff_adaptive.cli import command
 from tff_adaptive.errors import UserError
-from tff_adaptive.privacy.settings import PlanSizes, PrivacySettings
+from tff_adaptive.privacy.settings import DEFAULTS_FOR_SILOS, PlanSizes, PrivacySettings
 from tff_adaptive.settings import Settings, setting
 
 # The accountant takes a second to import, which --help and a bad flag should not wait for.
@@ -21,6 +21,7 @@ Gives epsilon for a noise level, or the noise for an epsilon, without training.
   bin/privacy.py --population=3383 --clients_per_round=120 --rounds=100 --noise_multiplier=1.2
   bin/privacy.py --population=3383 --clients_per_round=120 --rounds=100 --epsilon=2
   bin/privacy.py --population=3383 --clients_per_round=120 --rounds=100 --epsilon=2 --rank
+  bin/privacy.py --silo_units=1400,450,150 --batch_size=64 --steps_per_round=5 --rounds=40
 
 Given --epsilon and --noise_multiplier, and no --rounds, it finds how many rounds the budget buys.
 """
@@ -29,6 +30,25 @@ _ERROR_MEANING = (
     "over the rounds, in clip norms at a server learning rate of 1 and --server_momentum={:g}.\n"
     "The guarantee of min_separation hides a client's data, but not whether the client took part."
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class SiloSizes(Settings):
+    """Silos, in place of --population and --clients_per_round:"""
+
+    silo_units: tuple[str, ...] = setting((), "How many units of privacy each silo holds.")
+    privacy_unit: str = setting("example", "example, or the column that names a person.")
+    batch_size: int = setting(0, "The units that a silo expects in a step. 0 is all.", at_least=0)
+    steps_per_round: int = setting(1, "A silo's steps in a round.", at_least=1, at_most=10**6)
+
+    def keywords(self) -> dict[str, Any]:
+        """Returns them as a `PrivacyPlan` takes them."""
+        if not all(w.strip().isdecimal() and len(w) < 13 and int(w) for w in self.silo_units):
+            raise UserError(
+                f"--silo_units={','.join(self.silo_units)} must be whole numbers from 1, with "
+                "commas between them."
+            )
+        return dataclasses.asdict(self) | {"silo_units": tuple(map(int, self.silo_units))}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,10 +68,11 @@ def main() -> None:
 
 
 def answer(argv: Sequence[str]) -> None:
-    given, _ = command.parse(argv, _USAGE, [PlanSizes, PrivacySettings, OutputSettings])
+    given, _ = command.parse(argv, _USAGE, [PlanSizes, SiloSizes, PrivacySettings, OutputSettings])
     output = command.build(OutputSettings, given)
     if output.rank:
         _check_ranking_flags(given)
+    given, of_silos = _with_silos(given)
     budget = None
     if "rounds" not in given and "epsilon" in given and given.get("noise_multiplier"):
         if given.get("mechanism", "gaussian") != "gaussian":
@@ -73,13 +94,28 @@ def answer(argv: Sequence[str]) -> None:
     from tff_adaptive.privacy import report
     from tff_adaptive.privacy.plan import PrivacyPlan
 
-    plan = PrivacyPlan.from_settings(settings, **sizes)
+    plan = PrivacyPlan.from_settings(settings, **sizes, **of_silos)
     if budget is not None:
         plan = _longest_within(plan, budget)
     if output.json:
         print(json.dumps(_values(plan)))
     else:
         print(*report.opening_lines(plan), report.sampling_line(plan), sep="\n")
+        if plan.silos and plan.is_private:
+            print(f"\n{report.silos.table(plan, plan.rounds, None)}")
+
+
+def _with_silos(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the flags with the defaults of silos, if there are any, and the plan's keywords."""
+    silos = command.build(SiloSizes, given)
+    if not silos.silo_units:
+        for name in sorted(given.keys() & {*vars(silos), "max_silos_per_unit"}):
+            raise UserError(f"--{name} is for silos. Give their sizes as --silo_units=N,N,...")
+        return given, {}
+    if given.get("rank"):
+        raise UserError("--rank compares samplers and mechanisms that silos do not take.")
+    sizes = dict.fromkeys(("population", "clients_per_round"), len(silos.silo_units))
+    return sizes | DEFAULTS_FOR_SILOS | given, silos.keywords()
 
 
 def _longest_within(plan: "PrivacyPlan", budget: float) -> "PrivacyPlan":
@@ -94,6 +130,7 @@ def _longest_within(plan: "PrivacyPlan", budget: float) -> "PrivacyPlan":
 
 def _values(plan: "PrivacyPlan") -> dict[str, Any]:
     from tff_adaptive.privacy import design, summary
+    from tff_adaptive.privacy.report import silos
 
     values = {
         "epsilon": plan.epsilon_after(plan.rounds),
@@ -107,6 +144,13 @@ def _values(plan: "PrivacyPlan") -> dict[str, Any]:
         "expected_error": design.expected_error(plan) if plan.is_private else None,
         **summary.as_charged(plan, plan.rounds),
     }
+    if plan.silos:
+        values |= {"sampling_rate": None, "expected_error": None}
+        values["silos"] = list(map(_finite, silos.as_charged(plan, plan.rounds)))
+    return _finite(values)
+
+
+def _finite(values: dict[str, Any]) -> dict[str, Any]:
     return {name: None if value == math.inf else value for name, value in values.items()}
 
 

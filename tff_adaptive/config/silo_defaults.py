@@ -8,6 +8,7 @@ from tff_adaptive.config.defaults import rounded, table_clip_norm
 from tff_adaptive.data.source import Outline
 from tff_adaptive.errors import UserError
 from tff_adaptive.models.settings import AUTO, FOR_TABLES
+from tff_adaptive.privacy.settings import DEFAULTS_FOR_SILOS
 
 _STEPS_PER_ROUND = 5
 # A model that trains only its last layer, and any other: the steps, and the passes over the data.
@@ -29,7 +30,7 @@ def for_population(config: Config, model: str, outline: Outline) -> Config:
         raise UserError("Silos take part in every round. Leave out --devices and --quorum.")
     if config.client.client_weighting != "uniform":
         raise UserError("A silo counts by its number of units. Leave out --client_weighting.")
-    config = config.with_defaults(noise_at="client", clipping="fixed", clip_norm=1.0)
+    config = config.with_defaults(**DEFAULTS_FOR_SILOS)
     privacy, steps = config.privacy, _STEPS_IF_LINEAR if _is_linear(config, model) else _STEPS
     per_round = 1 if privacy.silos_share_noise else _STEPS_PER_ROUND
     batch_size = max(round(outline.units / outline.clients * _PASSES / steps), _SMALLEST_BATCH)

@@ -12,7 +12,7 @@ from tff_adaptive import keys
 from tff_adaptive.privacy import design, lineage, projection
 from tff_adaptive.privacy.accounted import AccountedPlan
 from tff_adaptive.privacy.samplers.base import Cohorts
-from tff_adaptive.privacy.settings import NO_DEPLOYMENT, PrivacySettings
+from tff_adaptive.privacy.settings import DEFAULTS_FOR_SILOS, NO_DEPLOYMENT, PrivacySettings
 from tff_adaptive.settings import declarations
 
 
@@ -61,8 +61,8 @@ class PrivacyPlan(AccountedPlan):
         [(0.125, 1.6), (0.5, 4.7)]
         """
         sizes: Any = dict.fromkeys(("population", "clients_per_round"), len(silo_units))
-        usual = {"privacy_unit": "example", "noise_at": "client", "clipping": "fixed"}
-        return cls(silo_units=tuple(silo_units), **(sizes | usual | {"clip_norm": 1.0} | rest))
+        usual = DEFAULTS_FOR_SILOS | {"privacy_unit": "example"}
+        return cls(silo_units=tuple(silo_units), **(sizes | usual | rest))
 
     def describe(self, rounds_run: int) -> dict[str, Any]:
         """Returns what JSON can store of the rounds run, to pass as one of `earlier_plans`."""

@@ -17,6 +17,7 @@ NOISE_RANGE = (1e-6, 1e6)
 NO_DEPLOYMENT: dict[str, Any] = dict.fromkeys(
     ("deployment_population", "deployment_cohort", "deployment_epsilon")
 )
+DEFAULTS_FOR_SILOS: dict[str, Any] = {"noise_at": "client", "clipping": "fixed", "clip_norm": 1.0}
 _PRIVACY = not_with("noise_multiplier", 0)
 _MIN_SEPARATION = only_with("sampling", "min_separation")
 _BANDS = Need(
