@@ -144,6 +144,20 @@ def test_mimelite():
     np.testing.assert_allclose(run(mimelite(beta=0.6), COHORTS)[0], x, rtol=1e-4)
 
 
+def test_dp2_scales_each_units_gradient_before_the_clip_and_broadcasts_only_the_scales():
+    w, v = np.zeros(2), np.zeros(2)
+    x, y = (np.concatenate(each) for each in zip(*DATA, strict=True))
+    for number in range(4):
+        scales = 1.1 / (np.sqrt(v) / np.sqrt(v).mean() + 0.1) if number % 2 else 1
+        each = 2 * (x @ w - y)[:, None] * x * scales
+        update = RATE * np.minimum(1, 1 / np.linalg.norm(each, axis=1)) @ each / len(y)
+        w, v = w - update, v if number % 2 else (v + update**2) / 2
+    dp2 = runpy.run_path(EXAMPLES / "dp2.py")["dp2"](floor=0.1)
+    plan = PrivacyPlan.for_silos(SIZES, rounds=4, noise_at="server", noise_multiplier=1e-6)
+    np.testing.assert_allclose(run(dp2, [[0, 1, 2]] * 4, plan)[0], w, rtol=1e-3)
+    assert memory.Memory(dp2, SPECS).bytes_broadcast == 2 * 4
+
+
 @pytest.mark.parametrize("silos", [False, True])
 def test_mrmtl_and_that_only_those_who_took_part_have_state(silos):
     cohorts, weights = ([[0, 1, 2]] * 3, SIZES) if silos else ([[2], [0, 2], [0]], [1, 1, 1])

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tff_adaptive.errors import UserError
-from tff_adaptive.privacy import accounting, catalog, preprocessing
+from tff_adaptive.privacy import accounting, catalog, preprocessing, search
 from tff_adaptive.privacy.abandonment import Turnout
-from tff_adaptive.privacy.accounting import Accountant, Charge
+from tff_adaptive.privacy.accounting import Accountant, Charge, SearchDpEvent
 from tff_adaptive.privacy.mechanisms.base import Mechanism
 from tff_adaptive.privacy.neighbours import Neighbours
 from tff_adaptive.privacy.samplers.base import Sampler
@@ -181,6 +181,8 @@ class AccountedPlan(PlanSettings):
     def epsilon_against_server(self, rounds: int, *, keyed: bool = False) -> float | None:
         """Returns epsilon for a server that sees each cohort, or None if the server is trusted."""
         charge = self.trust.charge_against_server(rounds, keyed)
+        if self.search:
+            return None
         if charge is not None and self.silo_units:  # Other plans have no private preprocessing.
             charge += self.charge(0)
         return None if charge is None else self.epsilon_of(charge)
@@ -195,7 +197,7 @@ class AccountedPlan(PlanSettings):
         """What the run costs a unit that is in as many silos like this one as it may be."""
         trust, held = self.trust, self.silos_per_unit
         assert isinstance(trust, InSilos)
-        return self.charge(0) + trust.charge_among([silo] * held, self.noise, rounds)
+        return self._with_releases(trust.charge_among([silo] * held, self.noise, rounds))
 
     def epsilon_of(self, charge: Charge) -> float:
         """Returns the epsilon of any charge, by this plan's accountant and at its delta."""
@@ -204,13 +206,21 @@ class AccountedPlan(PlanSettings):
     def charge(self, rounds: int, noise_multiplier: float | None = None) -> Charge:
         """What preprocessing, metrics and so many rounds cost, for the trust model's neighbours."""
         trust, noise = self.trust, noise_multiplier or self.noise_multiplier
-        before = preprocessing.charge(self, trust.neighbours)
-        return before + trust.charge(self.noise, noise, rounds) if rounds else before
+        return self._with_releases(trust.charge(self.noise, noise, rounds) if rounds else Charge())
 
     def charge_for_replaced_data(self, rounds: int) -> Charge:
         """The same for replacing one client's data, under which any two plans compose."""
-        before = preprocessing.charge(self, Neighbours.REPLACED_DATA)
-        if not rounds:
-            return before
-        noise = self.noise_multiplier
-        return before + self.trust.charge_for_replaced_data(self.noise, noise, rounds)
+        if self.search:  # Its bound on the other trials is for its own neighbours alone.
+            return Charge(delta=1.0)
+        charge, noise = Charge(), self.noise_multiplier
+        if rounds:
+            charge = self.trust.charge_for_replaced_data(self.noise, noise, rounds)
+        return self._with_releases(charge, Neighbours.REPLACED_DATA)
+
+    def _with_releases(self, rounds: Charge, neighbours: Neighbours | None = None) -> Charge:
+        """The metrics are charged from the start, so that the rounds cannot spend their share."""
+        neighbours = neighbours or self.trust.neighbours
+        trial = preprocessing.charge_for_metrics(self, neighbours) + rounds
+        if self.search:
+            trial = search.charge(SearchDpEvent(*self.search), trial)
+        return preprocessing.charge(self, neighbours) + trial

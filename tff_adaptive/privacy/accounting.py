@@ -28,6 +28,8 @@ _MOST_CASES = 256
 _ORDERS = np.array(rdp_privacy_accountant.DEFAULT_RDP_ORDERS, float)
 # The library's bound for fixed-size cohorts costs the square of the order, up to order 256.
 _FIXED_SIZE_ORDERS = [1.1, 1.25, 1.5, 1.75, *range(2, 25), 28, 32, 40, 48, 63, 128, 512, 1024]
+# Every Gaussian event has its divergences at these.
+SEARCH_ORDERS = tuple(sorted(set(_ORDERS.tolist()) & set(_FIXED_SIZE_ORDERS)))
 
 Event: TypeAlias = dp_accounting.DpEvent
 _Pld: TypeAlias = privacy_loss_distribution.PrivacyLossDistribution
@@ -47,6 +49,18 @@ class DearestDpEvent(dp_accounting.DpEvent):
     steps: tuple[Event, ...]
     count: int
     held: int
+
+
+@dataclasses.dataclass(frozen=True)
+class SearchDpEvent(dp_accounting.DpEvent):
+    """The best of a Poisson number of trials, with this `mean`, given that there is at least one.
+
+    A trial's Renyi divergence is at most `rho` times the order, at `SEARCH_ORDERS` up to `order`.
+    """
+
+    mean: float
+    rho: float
+    order: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -246,7 +260,9 @@ def _steps(charge: Charge) -> _Steps:
             step = _Step(event, event.event, event.sampling_probability)
         elif isinstance(event, dp_accounting.SampledWithoutReplacementDpEvent):
             step = _Step(event, event.event, event.sample_size / event.source_dataset_size)
-        if not isinstance(step.noise, dp_accounting.GaussianDpEvent | SkellamDpEvent):
+        if not isinstance(
+            step.noise, dp_accounting.GaussianDpEvent | SkellamDpEvent | SearchDpEvent
+        ):
             raise dp_accounting.UnsupportedEventError(f"There is no accounting for {event}.")
         return [(step, count)]
 
@@ -325,6 +341,8 @@ def _pld(step: _Step, interval: float) -> _Pld:
 @functools.lru_cache(maxsize=256)
 def _rdp(step: _Step) -> dict[float, float]:
     """Returns one step's Renyi divergence by order."""
+    if isinstance(step.event, SearchDpEvent):
+        return _search_rdp(step.event)
     if isinstance(step.event, DearestDpEvent):
         steps = _steps(Charge(step.event.steps))
         curves, held = [_rdp(each) for each, _ in steps], step.event.held
@@ -346,4 +364,15 @@ def _rdp(step: _Step) -> dict[float, float]:
     rdp = dp_accounting.rdp.RdpAccountant(orders, relation).compose(step.event).rdp
     # Sampling never hurts, which the bound for fixed-size cohorts forgets at high rates.
     rdp = np.clip(rdp, 0, orders / (2 * noise**2))
+    return dict(zip(orders.tolist(), rdp.tolist(), strict=True))
+
+
+def _search_rdp(search: SearchDpEvent) -> dict[float, float]:
+    orders = np.array([order for order in SEARCH_ORDERS if order <= search.order])
+    # At these orders, the bound on a trial is the divergence of this Gaussian.
+    trial = dp_accounting.GaussianDpEvent((2 * search.rho) ** -0.5)
+    event = dp_accounting.dp_event.RepeatAndSelectDpEvent(trial, search.mean, math.inf)
+    rdp = dp_accounting.rdp.RdpAccountant(orders).compose(event).rdp
+    # Given at least one trial, every outcome is more probable by one factor, for both neighbours.
+    rdp = rdp - math.log1p(-math.exp(-search.mean)) / (orders - 1)
     return dict(zip(orders.tolist(), rdp.tolist(), strict=True))

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from tff_adaptive.errors import UserError
-from tff_adaptive.privacy import abandonment, accounting, preprocessing
+from tff_adaptive.privacy import abandonment, accounting, preprocessing, search
 from tff_adaptive.privacy.accounted import AccountedPlan
 from tff_adaptive.privacy.silos import Silo
 
@@ -35,9 +35,7 @@ def with_noise(plan: AccountedPlan) -> AccountedPlan:
     """Puts a noise multiplier in the place of the budget, or checks the one that was given."""
     if (budget := plan.budget) is not None:
         if plan.metrics_share and plan.metrics_noise_multiplier is None:
-            share = plan.metrics_share / plan.silos_per_unit
-            noise = preprocessing.noise_multiplier_for_share(plan, share, plan.units)
-            plan = dataclasses.replace(plan, metrics_noise_multiplier=noise)
+            plan = dataclasses.replace(plan, metrics_noise_multiplier=_noise_for_metrics(plan))
         if plan.silo_units and plan.trust.noise_is_local:
             return _with_own_noise_for_each_silo(plan, budget)
         return dataclasses.replace(plan, epsilon=None, noise_multiplier=noise_for(plan, budget))
@@ -48,6 +46,15 @@ def with_noise(plan: AccountedPlan) -> AccountedPlan:
         if may_fail and plan.epsilon_after(plan.rounds) == math.inf:
             raise _abandons_too_often(plan)
     return plan
+
+
+def _noise_for_metrics(plan: AccountedPlan) -> float:
+    """In a search, their share is of one trial's rho."""
+    share = plan.metrics_share / plan.silos_per_unit
+    if plan.search is None:
+        return preprocessing.noise_multiplier_for_share(plan, share, plan.units)
+    rho = share * accounting.SearchDpEvent(*plan.search).rho
+    return float(f"{plan.trust.neighbours.distance / math.sqrt(2 * rho):.4g}")
 
 
 def _with_own_noise_for_each_silo(plan: AccountedPlan, budget: float) -> AccountedPlan:
@@ -72,6 +79,11 @@ def noise_for(
     plan: AccountedPlan, budget: float, guess: float = 1.0, silo: Silo | None = None
 ) -> float:
     """Returns the least noise multiplier that keeps the rounds, or one silo's, within `budget`."""
+    bound = None if plan.search is None else accounting.SearchDpEvent(*plan.search)
+    if bound is not None:  # Only the rounds and the metrics are inside a trial.
+        plan = dataclasses.replace(
+            plan, search=None, preprocessing_noise_multiplier=None, preprocessing_delta=0.0
+        )
 
     def charge(noise: float) -> accounting.Charge:
         if silo is None:
@@ -91,7 +103,10 @@ def noise_for(
             f"Preprocessing alone spends epsilon {spent:g} of --epsilon={budget:g}. Give it "
             "more noise, or raise --epsilon."
         )
-    noise = accounting.calibrate(lambda noise: plan.epsilon_of(charge(noise)), budget, guess)
+    if bound is None:
+        noise = accounting.calibrate(lambda noise: plan.epsilon_of(charge(noise)), budget, guess)
+    else:
+        noise = accounting.calibrate(lambda noise: search.load(bound, charge(noise)), 1.0, guess)
     if noise is None:
         raise UserError(
             f"No noise reaches --epsilon={budget:g} at --delta={plan.delta:g} with these "

@@ -7,20 +7,25 @@ import dp_accounting
 
 from tff_adaptive.errors import UserError
 from tff_adaptive.privacy import accounting, catalog
-from tff_adaptive.privacy.accounting import Accountant, Charge
+from tff_adaptive.privacy.accounting import Accountant, Charge, Event
 from tff_adaptive.privacy.neighbours import Neighbours
 from tff_adaptive.privacy.settings import PlanSettings, PrivacySettings
 
 
 def charge(plan: PlanSettings, neighbours: Neighbours) -> Charge:
-    """Every unit is in the releases, so sampling earns no credit. Each silo makes its own.
+    """Every unit is in the release, so sampling earns no credit. Each silo makes its own."""
+    events = _events(plan.preprocessing_noise_multiplier, plan, neighbours)
+    return Charge(events, delta=plan.silos_per_unit * plan.preprocessing_delta)
 
-    The metrics are charged from the start, so that the rounds can never spend their share.
-    """
-    releases = plan.silos_per_unit
-    noises = filter(None, (plan.preprocessing_noise_multiplier, plan.metrics_noise_multiplier))
-    events = tuple(dp_accounting.GaussianDpEvent(noise / neighbours.distance) for noise in noises)
-    return Charge(events * releases, delta=releases * plan.preprocessing_delta)
+
+def charge_for_metrics(plan: PlanSettings, neighbours: Neighbours) -> Charge:
+    return Charge(_events(plan.metrics_noise_multiplier, plan, neighbours))
+
+
+def _events(noise: float | None, plan: PlanSettings, neighbours: Neighbours) -> tuple[Event, ...]:
+    if noise is None:
+        return ()
+    return (dp_accounting.GaussianDpEvent(noise / neighbours.distance),) * plan.silos_per_unit
 
 
 def noise_multiplier_for_share(

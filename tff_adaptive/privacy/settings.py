@@ -409,6 +409,8 @@ class PlanSettings(PrivacySettings, PlanSizes):
         that it releases anything else, such as a category that only one client has.
       metrics_noise_multiplier: Charges one Gaussian release of metrics over all units. It follows
         from `metrics_share` and the budget. A resumed run gives the one that it began with.
+      search: Makes the run a trial of private selection, which is charged for the whole search.
+        It has the fields of a `SearchDpEvent`.
       silo_units: Makes the clients silos, each with this public number of units of privacy.
       privacy_unit: For the report: `example`, or the column that names a silo's people.
       batch_size: The units expected in a silo's step. 0 is all of them.
@@ -427,6 +429,7 @@ class PlanSettings(PrivacySettings, PlanSizes):
     preprocessing_noise_multiplier: float | None = None
     preprocessing_delta: float = 0.0
     metrics_noise_multiplier: float | None = None
+    search: tuple[float, float, float] | None = None
     silo_units: tuple[int, ...] | None = None
     privacy_unit: str = "client"
     batch_size: int = 0
@@ -440,8 +443,9 @@ class PlanSettings(PrivacySettings, PlanSizes):
         if self.silo_units is not None or self.privacy_unit != "client":
             self._check_silos()
         object.__setattr__(self, "delta", self.delta_for(self.units))
-        if self.strategy is not None:
-            object.__setattr__(self, "strategy", tuple(map(float, self.strategy)))
+        for name in ("strategy", "search"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, tuple(map(float, getattr(self, name))))
         noise, delta = self.preprocessing_noise_multiplier, self.preprocessing_delta
         if noise is not None and not 0 < noise < math.inf:
             raise UserError(f"preprocessing_noise_multiplier={noise} must be finite and above 0.")

@@ -15,6 +15,10 @@ class Reason(enum.Enum):
         "it is a sweep's trial, whose noise follows from a known seed",
         "run bin/train.py with its flags.txt as --flagfile",
     )
+    CANDIDATE = (
+        "it is one of the trials of a private search, which must stay secret",
+        "share the search's release/ folder",
+    )
     SIMULATED_CLIENTS = (
         "its clients are made up, so epsilon is for no real person",
         "train on your own --data without --partition and --num_clients",

@@ -26,6 +26,7 @@ _DESIGN = (
     "preprocessing_delta",
     "metrics_noise_multiplier",
     "silo_noise_ratios",
+    "search",
 )
 
 

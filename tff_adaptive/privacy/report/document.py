@@ -19,7 +19,7 @@ _NOT_COVERED = """\
   any evaluation on clients' data, other than `private_*`. They have no noise, and exist only
   because this is a simulation.
 - The checkpoints, which hold the secret from which the cohorts and the noise are derived.
-- The search for hyperparameters, a choice of when to stop that was based on those metrics, and any
+- {search} for hyperparameters, a choice of when to stop that was based on those metrics, and any
   other run on the same clients that is not named here.
 - Attacks on the pseudorandom generator (Philox), which is not cryptographic, and on floating-point
   rounding.
@@ -89,7 +89,9 @@ def privacy_report(
         *method.secure_aggregation(plan, masks_skipped),
         "## Conditions",
         "\n".join(f"- {condition}" for condition in conditions),
-        _NOT_COVERED.format(model_is_safe=safe),
+        _NOT_COVERED.format(
+            model_is_safe=safe, search="Any other search" if plan.search else "The search"
+        ),
         "## References",
         "\n".join(f"- {reference}" for reference in references.cited(plan)),
     ]
@@ -103,7 +105,21 @@ def _guarantee(plan: PrivacyPlan, rounds: int) -> str:
         f"After {counted(rounds, 'round')}, the training satisfies **differential privacy with "
         f"epsilon {epsilon} and delta {plan.delta:g}**. The unit of privacy is {unit}. "
         "Neighbouring populations have the same size, and differ by "
-        f"{plan.trust.neighbours.value}. {plan.trust.adversary()}"
+        f"{plan.trust.neighbours.value}. {_search(plan) or plan.trust.adversary()}"
+    )
+
+
+def _search(plan: PrivacyPlan) -> str:
+    if plan.search is None:
+        return ""
+    mean, rho, order = plan.search
+    return (
+        "**This epsilon covers the whole search for the settings** (Papernot and Steinke 2022): a "
+        f"Poisson number of trials, {mean:g} on average and at least one, each with settings drawn "
+        "at random and a validation score with noise. Each trial, its score included, has a Renyi "
+        f"divergence of at most {rho:.6g} times the order, up to order {order:g}. The guarantee "
+        "holds for the best trial's model, settings and score. The other trials, their number and "
+        "the winner's place among them must stay secret, so **whoever ran the search is trusted**."
     )
 
 
