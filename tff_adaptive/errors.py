@@ -6,3 +6,7 @@ class UserError(ValueError):
 
     Commands print the message alone, with no traceback.
     """
+
+
+# How the error begins when the server's weights are no longer finite.
+DIVERGED = "Training diverged"

@@ -13,6 +13,7 @@ import tensorflow_federated as tff
 
 import tff_adaptive
 from tff_adaptive.errors import UserError
+from tff_adaptive.learning.scaffold import scaffold
 from tff_adaptive.runtime import blocks, values
 from tff_adaptive.runtime.choice import running_on
 from tff_adaptive.runtime.cohort import Cohort
@@ -240,3 +241,24 @@ def test_another_address_than_the_callers_is_refused():
         pass
     with pytest.raises(UserError, match="already uses"), connection.connected("127.0.0.1:1", 1):
         pass
+
+
+def test_clients_and_the_server_keep_their_state_as_they_do_locally(pool):
+    def model_fn():
+        layer = tf.keras.layers.Dense(1, kernel_initializer="zeros", input_shape=(2,))
+        spec, loss = (tf.TensorSpec([None, 2]), tf.TensorSpec([None, 1])), tf.keras.losses.Huber()
+        return tff.learning.models.from_keras_model(tf.keras.Sequential([layer]), loss, spec)
+
+    plan = tff_adaptive.PrivacyPlan.for_silos([4] * 3, rounds=2, noise_multiplier=0)
+    process = tff_adaptive.build_learning_process(model_fn, scaffold(), plan=plan)
+    rows, units = np.random.default_rng(0).random((3, 4, 3), np.float32), np.arange(4, dtype="i4")
+    silos = [{"silo": i, "units": units, "x": r[:, :2], "y": r[:, 2:]} for i, r in enumerate(rows)]
+
+    def two_rounds():
+        state = process.next(process.next(process.initialize(), silos).state, silos).state
+        return tf.nest.flatten([state.global_model_weights, state.client_work])
+
+    with on(pool):
+        found = two_rounds()
+    for remote, local in zip(found, two_rounds(), strict=True):
+        np.testing.assert_array_equal(remote, local)

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_adaptive.aggregation import encoding, gaussian_noise, secure_sum, vectors
+from tff_adaptive.aggregation import encoding, gaussian_noise, one_sum, secure_sum, vectors
 from tff_adaptive.aggregation.codecs import Message, Round, codec_for
 from tff_adaptive.privacy import queries
 from tff_adaptive.privacy.graph_keys import fresh_key, split_key
@@ -34,6 +34,9 @@ def build_private_aggregator(plan: PrivacyPlan) -> "PrivateMeanFactory":
 
     With secure aggregation it needs a runtime that has secure sums. The in-process one does, and
     TFF's default worker does not.
+
+    A plan pays for one sum in each round, so a round that uses it twice is refused. Aggregate a
+    structure of both values instead.
 
     The state holds the key of the noise. Keep it secret, and never run two different cohorts from
     one state: they would get the same noise, which cancels in their difference. A loop that may go
@@ -193,4 +196,4 @@ def _process(steps: _Steps, value_type: tff.Type, keyed: bool) -> tff.templates.
     if keyed:
         types.append(tff.FederatedType(TICKET_TYPE, tff.CLIENTS))
     next_fn = tff.federated_computation(next_keyed if keyed else next_fresh, *types)
-    return tff.templates.AggregationProcess(initialize, next_fn)
+    return one_sum.OncePerRound(initialize, next_fn, steps.plan)

@@ -13,6 +13,7 @@ from tff_adaptive.console import Console
 from tff_adaptive.errors import UserError
 from tff_adaptive.learning.settings import PLAIN
 from tff_adaptive.settings import Settings, declarations, setting
+from tff_adaptive.store import layout
 from tff_adaptive.sweep import grid, store, values
 from tff_adaptive.sweep.description import Description, SweepSettings, read_description
 
@@ -23,6 +24,7 @@ Runs a grid of algorithms, settings and seeds, and writes one report.
   compare --algorithm=fadabound,fadam --client_learning_rate=0.001,0.01,0.1 --epsilon=2,inf
   compare --algorithm=fedprox --algorithm_args=mu=0.01,0.1,1
   compare --sweep=FILE --output_dir=DIR    named arms, each with its own grid
+  compare --private_selection --epsilon=3 --clip_norm=0.1,0.3,1    tunes under the guarantee
   compare DIR                              redraws a sweep's report, and trains nothing
   compare RUN RUN ... --output_dir=DIR     compares existing runs
 
@@ -102,15 +104,21 @@ def compare(argv: list[str]) -> None:
             )
     elif own.resume and not (shared or {"sweep", "seeds", "search_seeds", "separate"} & set(given)):
         root = Path(own.output_dir or "").expanduser()
-        if not store.holds_sweep(root):
+        if (root / layout.SEARCH_RECORD).exists():
+            own = dataclasses.replace(own, private_selection=True)
+        elif own.private_selection or not store.holds_sweep(root):
             raise UserError(f"--output_dir={root} holds no sweep to resume. Leave out --resume.")
-        sweep = store.read_sweep(root)
+        else:
+            sweep = store.read_sweep(root)
     else:
         sweep = grid.expand(_describe(own, shared, console))
 
     # Matplotlib takes a second to load, which --help and a bad flag need not wait for.
-    from tff_adaptive.sweep.compare import report_on, run_sweep
+    from tff_adaptive.sweep.compare import report_on, run_selection, run_sweep
 
+    if own.private_selection:
+        run_selection(sweep, own, startup.prepare, console.say)
+        return
     if sweep is None:
         report_on([Path(word).expanduser() for word in folders], own.output_dir, console.say)
         return

@@ -109,8 +109,12 @@ class LocalTraining:
         result = tff.learning.templates.ClientResult(message, weight)
         if not state:
             return result, counts
-        pairs = zip(state, tf.nest.flatten(trained_client.state), strict=True)
-        return result, counts, kept.as_table(number, [tf.where(trained, *pair) for pair in pairs])
+        # A client that had no examples, or diverged, hands back no row and so keeps its old one.
+        return (
+            result,
+            counts,
+            [t[: tf.cast(trained, tf.int32)] for t in kept.as_table(number, state)],
+        )
 
     def _gradient(self, batch: Any) -> tuple[list[Any], tf.Tensor]:
         """Returns the gradient of a batch's loss at the present weights, and the batch's size."""

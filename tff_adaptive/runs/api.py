@@ -73,13 +73,14 @@ def train_with(
     after_imports: Callable[[], None] = lambda: None,
     known_to_save: bool = False,
     is_trial: bool = False,
+    search: Mapping[str, Any] | None = None,
 ) -> Result:
     """Does `train`, and asks `load` for the data that the flags name.
 
     So a caller that already holds the data need not read it again, and flags.txt still names it.
     `typed` are the flags to warn about if they have no effect. By default that is all of them.
     With `known_to_save`, the model is not saved once before training to see that it can be.
-    `is_trial` says that a sweep chose the seed.
+    `is_trial` says that a sweep chose the seed. `search` is as in `Code`.
     """
     given, data, objects = without_objects(flags)
     # A resumed run is checked against its stored settings, not against the defaults.
@@ -95,14 +96,15 @@ def train_with(
         config, source = resolve(given, loader(load, data), record)
 
         # TensorFlow takes seconds to load, so every mistake that can be is caught above.
-        from tff_adaptive.runs import messages, setup
+        from tff_adaptive.runs import messages, setup, winner
         from tff_adaptive.runs.loop import Loop
         from tff_adaptive.runs.trainer import Trainer
         from tff_adaptive.runtime.choice import prepare
 
         after_imports()
         prepare(config.runtime)
-        ready = setup.set_up(config, source, setup.Code(**objects, is_trial=is_trial), record)
+        code = setup.Code(**objects, is_trial=is_trial, search=search)
+        ready = setup.set_up(config, source, code, record)
         del source  # Its rows take as much memory as the population.
         warnings = messages.unused_flags(ready, flags if typed is None else typed)
         for line in (*warnings, *messages.introduction(ready, path)):
@@ -113,6 +115,8 @@ def train_with(
         if not known_to_save:
             loop.try_saving()
         summary = loop.run(callback)
+        if search and "release" in search:
+            winner.write_release(Path(search["release"]), ready, summary)
     for line in messages.conclusion(ready, summary, path):
         console.say(line)
     return Result(summary, path, ready.model)

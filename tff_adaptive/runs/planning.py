@@ -100,7 +100,7 @@ def make_schedule(
     )
     if plan.metrics_share and plan.is_private and not plan.metrics_stddev:
         raise UserError("--metrics_share is a share of --epsilon. Give that to set the noise.")
-    if plan.metrics_stddev and plan.metrics_split not in population.splits:
+    if plan.metrics_stddev and plan.metrics_split != "test" and not config.data.validation_fraction:
         raise UserError("--metrics_split=validation needs a --validation_fraction above 0.")
     if rounds > first:
         budget = config.privacy.budget

@@ -18,12 +18,14 @@ def release(setup: Setup, scores: Scores | None) -> dict[str, float | None]:
     `scores` are of each client apart. A split without rows has none, and still gets its noise.
     """
     plan = setup.schedule.plan
-    clients = setup.population.splits[plan.metrics_split]
-    units = np.repeat(np.arange(len(clients)), clients.sizes)
-    assert not plan.silos
-    exact = private_metrics.totals(
-        setup.task, clients.y, scores.by_example if scores else {}, units
-    )
+    exact = np.zeros(setup.task.statistics.size)
+    if scores is not None:
+        clients = setup.population.splits[plan.metrics_split]
+        units = np.repeat(np.arange(len(clients)), clients.sizes)
+        if plan.silos:  # Each silo numbers its own.
+            assert clients.units is not None
+            units = units + len(clients) * clients.units.astype(np.int64)
+        exact = private_metrics.totals(setup.task, clients.y, scores.by_example, units)
     # A finished run that is resumed repeats its release, and no other model shares the noise.
     scope = setup.record.noise_scope or "", "metrics", weights_sha256(setup.model.get_weights())
     noised = private_metrics.noised(exact, plan.metrics_stddev, derive_key(setup.secret, *scope))

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,8 @@ class Code:
       more_clients: Adds clients to the population, once its schema is settled.
       instrument: Changes the finished algorithm and the feed before the round is composed.
       is_trial: Whether the run is one of a sweep's.
+      search: Makes it a trial of private selection. It has the search's `Prepared.as_json`, the
+        plan's keywords as `charge`, and for the winner the folder `release`.
     """
 
     builder: loading.Builder | None = None
@@ -63,6 +65,7 @@ class Code:
         None
     )
     is_trial: bool = False
+    search: Mapping[str, Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -128,9 +131,14 @@ def set_up(config: Config, source: Source, code: Code, record: Record | None) ->
         if config.data.has_silos:
             raise UserError("Silos take no algorithm that has its own aggregator.")
         config = config.without_private_aggregator()
-    if code.is_trial:
+    if code.is_trial or code.search:
         config = config.with_defaults(train_alone=False)
-    if record is None:
+    if code.search and (own.aggregator or own.personal_weights):
+        raise UserError("--private_selection takes no own aggregator and no personal_weights.")
+    if record is None and code.search:
+        prepared = preparation.resumed(source, code.search)
+        prepared = dataclasses.replace(prepared, charge=code.search["charge"])
+    elif record is None:
         prepared = preparation.prepare(config, source, secret)
     else:
         prepared = preparation.resumed(source, record.preprocessing)
@@ -312,6 +320,7 @@ def _not_safe_because(
     holds = {
         Reason.SEED: config.run.seed is not None and not code.is_trial,
         Reason.TRIAL: code.is_trial,
+        Reason.CANDIDATE: code.search is not None,
         Reason.SIMULATED_CLIENTS: population.simulated_clients,
         Reason.EXACT_SCHEMA: population.schema.basis == "exact"
         and config.privacy.is_private

@@ -12,7 +12,7 @@ import tensorflow_federated as tff
 
 from tff_adaptive.aggregation.private import with_keys
 from tff_adaptive.data.population import Clients
-from tff_adaptive.errors import UserError
+from tff_adaptive.errors import DIVERGED, UserError
 from tff_adaptive.keys import derive_key, generator
 from tff_adaptive.learning import kept
 from tff_adaptive.learning.averaging import averaged
@@ -154,7 +154,7 @@ class Trainer:
         latest = played.state.global_model_weights.trainable
         if not all(np.isfinite(weight).all() for weight in latest):
             raise UserError(
-                f"Training diverged in round {number}: the weights are no longer finite. Lower "
+                f"{DIVERGED} in round {number}: the weights are no longer finite. Lower "
                 "--server_learning_rate or --client_learning_rate."
             )
         weights = averaged(self._setup.config.server, progress.weights, latest, number)

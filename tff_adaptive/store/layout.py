@@ -27,6 +27,7 @@ RECORD = f"{CHECKPOINTS}/run.json"
 CLIENT_IDS = f"{CHECKPOINTS}/clients.json"
 SWEEP_RECORD = "sweep_record.json"
 TRIALS = "trials"
+SEARCH_RECORD = f"{TRIALS}/search.json"
 
 
 def checkpoints_in(run: Path) -> list[Path]:

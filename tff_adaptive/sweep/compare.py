@@ -1,4 +1,4 @@
-"""The three things that the command does: run a sweep, redraw one, and compare existing runs."""
+"""What the command does: run a sweep or a private search, redraw a sweep, and compare runs."""
 
 import contextlib
 import functools
@@ -8,11 +8,12 @@ from pathlib import Path
 
 from tff_adaptive.config import typed_flags
 from tff_adaptive.config.config import Config
+from tff_adaptive.data.load import load_source
 from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.runtime import ray
 from tff_adaptive.store import folder, layout
-from tff_adaptive.sweep import running, store
+from tff_adaptive.sweep import running, selection, store
 from tff_adaptive.sweep.description import SweepSettings
 from tff_adaptive.sweep.existing import standings_of_folders
 from tff_adaptive.sweep.grid import Sweep
@@ -46,6 +47,22 @@ def run_sweep(
             pool.warm_up(sum(running.count_trials(sweep)))
             read = pool.data_facts
         return _run(sweep, settings, typed, lambda: pool, read, say)
+
+
+def run_selection(
+    sweep: Sweep | None, settings: SweepSettings, prepare: Callable[[], None], say: Say
+) -> None:
+    """Tunes under the guarantee. Without a `sweep`, it continues the one in the folder."""
+    if settings.dry_run:
+        count = len(selection.checked(sweep, functools.cache(load_source))) if sweep else 0
+        say(f"Configurations to draw from: {count}." if sweep else "The search has begun.")
+        return
+    prepare()
+    root, pool = (
+        _destination(settings.output_dir, True),
+        functools.partial(_pool, settings, prepare),
+    )
+    selection.select(root, sweep, settings.selection_trials, pool, say)
 
 
 def _run(
@@ -90,6 +107,11 @@ def _run(
 
 def report_on(paths: Sequence[Path], output_dir: str | None, say: Say) -> None:
     """Trains nothing. One sweep's folder is redrawn, and any other folders' runs are compared."""
+    for path in filter(selection.holds_search, paths):
+        raise UserError(
+            f"{path} holds a private search, whose guarantee a report of its trials would undo. "
+            f"Its result is in {path / selection.RELEASE}."
+        )
     if len(paths) == 1 and store.holds_sweep(paths[0]):
         standings = _standings(paths[0], store.read_sweep(paths[0]))
         root = _destination(output_dir or str(paths[0]))
@@ -106,10 +128,12 @@ def _standings(root: Path, sweep: Sweep) -> list[Standing]:
     return [standing_of(root, sweep, arm) for arm in sweep.arms]
 
 
-def _destination(output_dir: str | None) -> Path:
+def _destination(output_dir: str | None, is_search: bool = False) -> Path:
     if output_dir is None:
         return folder.new_folder(Path("runs"))
     root = Path(output_dir).expanduser()
+    if selection.holds_search(root) and not is_search:
+        raise UserError(f"--output_dir={root} holds a private search. Choose another folder.")
     if (root / layout.FLAGS).exists():
         raise UserError(f"--output_dir={root} holds a single run. Choose another folder.")
     return root

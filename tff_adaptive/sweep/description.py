@@ -38,6 +38,17 @@ class SweepSettings(Settings):
         "Settings whose values are each reported, not chosen among. The algorithm, the privacy "
         "budget, --noise_at, --megabytes and the data always are.",
     )
+    private_selection: bool = setting(
+        False,
+        "Tune under the guarantee: train a random number of random configurations, and write only "
+        "the best to release/. --epsilon is then the budget of the whole search.",
+    )
+    selection_trials: float | None = setting(
+        None,
+        "The mean number of those trials. By default the number of configurations, from 3 to 8.",
+        at_least=1,
+        at_most=1000,
+    )
     resume: bool = setting(
         False, "Continue the sweep in --output_dir. Repeating its command does the same."
     )
@@ -55,6 +66,14 @@ class SweepSettings(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         RuntimeSettings(runtime=self.runtime, ray_address=self.ray_address)  # Checks the address.
+        if self.selection_trials and not self.private_selection:
+            raise UserError("--selection_trials has no effect without --private_selection.")
+        seeded = self.seeds is not None or self.search_seeds is not None
+        if self.private_selection and (seeded or self.runtime != "local"):
+            raise UserError(
+                "--private_selection keeps its trials and their noise secret, on this machine. "
+                "Leave out --seeds, --search_seeds and --runtime."
+            )
         if self.resume and self.output_dir is None:
             raise UserError("--resume needs --output_dir, the folder of the sweep to continue.")
 

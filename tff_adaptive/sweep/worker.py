@@ -19,6 +19,8 @@ from tff_adaptive.runs import api
 from tff_adaptive.sweep import store
 
 ONE_THREAD = dict.fromkeys(("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS"), "1")
+# Beside a trial's flags: what private selection gives it, as `train_with` takes it.
+SEARCH = "private search"
 _ALLOWED_GROWTH = 2**30
 
 
@@ -41,12 +43,19 @@ class Worker:
     ) -> str:
         """Starts or resumes the run in `path`. Returns why it failed, or nothing."""
         flags = {**flags, "output_dir": path, "resume": True, "workers": 1}
-        error = ""
+        error, search = "", flags.pop(SEARCH, None)
         with _output_to(path / store.LOG):
             try:
                 model = flags.get("model")
                 known = model in self._saved_models
-                api.train_with(load, flags, callback=callback, known_to_save=known, is_trial=True)
+                api.train_with(
+                    load,
+                    flags,
+                    callback=callback,
+                    known_to_save=known,
+                    is_trial=not search,
+                    search=search,
+                )
                 self._saved_models.add(model)
             except UserError as mistake:
                 error = str(mistake)

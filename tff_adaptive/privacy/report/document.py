@@ -30,7 +30,7 @@ _NOT_COVERED = """\
 |---|---|
 | `model.keras`, `privacy.md` | {model_is_safe} |
 | `flags.txt` | yes, if its settings and paths are no secret; it holds no seed |
-| `summary.json`, `metrics.jsonl`, `tensorboard/`, `evaluation/`, `participation.*` | no: they \
+| {summary}`metrics.jsonl`, `tensorboard/`, `evaluation/`, `participation.*` | no: they \
 hold metrics without noise, and a hash of the data |
 | `personal_weights.npz`, if there is one | no: each model in it belongs to one client |
 | `checkpoints/` | never: the secret in them undoes the guarantee |"""
@@ -71,6 +71,7 @@ def privacy_report(
     safe = "no" if not_safe_because else "yes"
     if plan.deployment and not not_safe_because:
         safe += ", at this run's own epsilon and not the projected one"
+    is_release = plan.search is not None and Reason.CANDIDATE not in not_safe_because
     this_run = plan.describe(rounds_run) | {OLD_NOISE_ROUNDS: old_noise_rounds}
     conditions = [*_conditions(plan, not_safe_because), *map(escaped, notes)]
     parts = [
@@ -90,7 +91,9 @@ def privacy_report(
         "## Conditions",
         "\n".join(f"- {condition}" for condition in conditions),
         _NOT_COVERED.format(
-            model_is_safe=safe, search="Any other search" if plan.search else "The search"
+            summary="" if is_release else "`summary.json`, ",
+            model_is_safe=safe,
+            search="Any other search" if plan.search else "The search",
         ),
         "## References",
         "\n".join(f"- {reference}" for reference in references.cited(plan)),
