@@ -70,3 +70,12 @@ def test_no_other_module_imports_tensorflows_private_packages():
     assert [path.name for path in sources if private.search(path.read_text())] == [
         "tf_internals.py"
     ]
+
+
+def test_tensors_compare_by_value_only_within_the_block():
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        numbers = tf.range(2) + 1
+        with tf_internals.comparing_values():
+            found = session.run([numbers == 1, numbers != 1])
+        assert np.array(found).tolist() == [[True, False], [False, True]]
+        assert (numbers == 1) is False

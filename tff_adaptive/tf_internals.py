@@ -1,7 +1,7 @@
 """Every use of TensorFlow's private API. `tests/test_tf_internals.py` fails if one changes."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -45,6 +45,26 @@ def session_callable(
 def eagerly() -> contextlib.AbstractContextManager[None]:
     """Within the block, ops compute at once, even where a TensorFlow 1 graph is being built."""
     return tf.__internal__.eager_context.eager_mode()
+
+
+@contextlib.contextmanager
+def comparing_values() -> Iterator[None]:
+    """Within the block, `==` and `!=` compare a tensor's values, as in TensorFlow 2.
+
+    In the TensorFlow 1 graphs that TFF builds, they silently compare Python objects.
+    """
+    before = {name: getattr(tf.Tensor, name) for name in ("__eq__", "__ne__")}
+
+    def operator(name: str, compare: Callable[..., tf.Tensor]) -> Callable[..., Any]:
+        return lambda a, b: before[name](a, b) if b is None else compare(a, b)
+
+    try:
+        for name, compare in zip(before, (tf.equal, tf.not_equal), strict=True):
+            setattr(tf.Tensor, name, operator(name, compare))
+        yield
+    finally:
+        for name, method in before.items():
+            setattr(tf.Tensor, name, method)
 
 
 def op_definition(name: str) -> Any:

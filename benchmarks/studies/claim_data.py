@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-SILOS, WORDS, ITEMS, ROWS = 4, 600, 300, 12_000
+SILOS, WORDS, ITEMS, ROWS = 4, 600, 600, 12_000
 TOPICS = ("card", "transfer", "top_up")
 Data = tuple[np.ndarray, np.ndarray, np.ndarray]
 
@@ -30,11 +30,11 @@ def words(path: Path) -> Data:
 
 
 def ratings() -> Data:
-    """Made up: an item, drawn by Zipf's law and one-hot, and whether it was liked."""
+    """Made up: an item, drawn by Zipf's law and one-hot, and its rating, which is half noise."""
     rng, odds = np.random.default_rng(0), 1 / np.arange(1, ITEMS + 1)
     items = rng.choice(ITEMS, ROWS + 3000, p=odds / odds.sum())
-    liked = rng.normal(size=ITEMS)[items] + rng.normal(0, 0.7, len(items)) > 0
-    return np.eye(ITEMS, dtype=bool)[items], 1 * liked, np.arange(len(items)) >= ROWS
+    rating = 3 + rng.normal(size=ITEMS)[items] + rng.normal(size=len(items))
+    return np.eye(ITEMS, dtype=bool)[items], rating, np.arange(len(items)) >= ROWS
 
 
 def images(path: Path) -> Data:

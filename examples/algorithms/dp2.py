@@ -1,5 +1,4 @@
-"""Delayed preconditioners, after DP2 (Li et al., "Differentially private adaptive optimization with
-delayed preconditioners", ICLR 2023).
+"""Delayed preconditioners, after DP2 (Li et al., ICLR 2023).
 
     bin/train.py --algorithm=examples/algorithms/dp2.py:dp2 --client_optimizer=sgd \\
         --privacy_unit=example --steps_per_round=40

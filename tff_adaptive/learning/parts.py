@@ -253,7 +253,8 @@ def _call(algorithm: Algorithm, name: str, client: Client, *arguments: Tensors) 
 def _blamed(algorithm: Algorithm, name: str, *arguments: Any, **keywords: Any) -> Any:
     # Copies of the lists and dictionaries, so that a part may change those in place.
     arguments = tf.nest.map_structure(lambda leaf: leaf, arguments)
-    with user_code.blaming(f"The algorithm's {name}{_place(algorithm, name)} failed"):
+    failure = f"The algorithm's {name}{_place(algorithm, name)} failed"
+    with user_code.blaming(failure), tf_internals.comparing_values():
         return getattr(algorithm, name)(*arguments, **keywords)
 
 

@@ -133,7 +133,7 @@ def checked(sweep: Sweep, load: Callable[..., Source]) -> list[tuple[Configurati
 
 
 def _check_trial(flags: Mapping[str, Any]) -> None:
-    config = Config.from_flags(flags | {"metrics_share": 0.0})
+    config = Config.from_flags({**flags, "metrics_share": 0.0})
     privacy = config.privacy
     is_local = not privacy.trusts_server and config.data.privacy_unit == "client"
     refused = {
