@@ -123,7 +123,7 @@ def test_train_and_a_loop_over_the_public_process_give_the_same_weights(quick, t
     given, _, _ = without_objects(flags | {"model": linear, "algorithm": algorithm})
     (config, source), calls = resolve(given, lambda config: load_source(config.data)), []
     ready = setup.set_up(config, source, setup.Code(linear, algorithm), None)
-    trainer, population = Trainer(ready), ready.population
+    trainer = Trainer(ready)
 
     class Recorder:
         def next(self, state, cohort):

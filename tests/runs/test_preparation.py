@@ -242,4 +242,23 @@ def test_rows_are_not_taken_for_people_while_a_column_says_otherwise(column, val
     with pytest.raises(UserError, match=f"--client_column={column} if it does"):
         prepare(data)
     assert len(prepare(data, client_column="none").raw.train) == 1800
-    assert prepare(data, ignore_columns=[column]).schema.feature_names == ("a",)
+
+
+def test_leaving_out_or_packing_an_identifier_does_not_say_what_it_is(tmp_path):
+    rows = np.arange(2000)
+    x, names = np.stack([rows % 50, rows % 7 + 0.5], axis=1), ["patient_id", "a"]
+    np.savez(tmp_path / "t.npz", x=x, y=rows % 2, feature_names=names)
+    columns, ignored = dict(zip(names, x.T, strict=True), y=rows % 2), ["patient_id"]
+    for data, left_out in (
+        (tmp_path / "t.npz", []),
+        (tmp_path / "t.npz", ignored),
+        (columns, ignored),
+    ):
+        with pytest.raises(UserError, match="'patient_id' may name people"):
+            prepare(data, ignore_columns=left_out)
+
+
+def test_clients_of_one_row_are_held_out_by_their_own_draws():
+    data = {"user": np.r_[0, np.arange(400)], "a": np.arange(401) + 0.5, "y": np.arange(401)}
+    population = prepare(data).raw
+    assert len(population.train) == 400 and 20 < len(population.test.y) < 60

@@ -82,13 +82,12 @@ def _run(argv: list[str]) -> None:
         _check_output(data, path, ".npz" if action == "convert" else ".json", settings)
         population = _load(data, given)
         assert population.origin is not None
-        source = population.origin[1]
-        source.check_units()  # What is saved no longer shows who else a row belongs with.
+        population.origin[1].check_units()  # What is saved may not show whose a row is.
         path.parent.mkdir(parents=True, exist_ok=True)
         if action == "schema":
             _write_schema(population, path)
         else:
-            _convert(data, population, path, settings, has_header=not source.rows.is_open)
+            _convert(data, population, path, settings)
 
 
 def _load(data: DataSettings, given: dict[str, Any]) -> "Population":
@@ -145,16 +144,12 @@ def _write_schema(population: "Population", path: Path) -> None:
 
 
 def _convert(
-    data: DataSettings,
-    population: "Population",
-    path: Path,
-    settings: _ConvertSettings,
-    has_header: bool,
+    data: DataSettings, population: "Population", path: Path, settings: _ConvertSettings
 ) -> None:
     from tff_adaptive.data import export
 
     with limits.within_memory(data.data):
-        export.write_npz(population, path, compress=settings.compress, has_header=has_header)
+        export.write_npz(population, path, compress=settings.compress)
     print(*population.notes, f"SHA-256 of the content: {population.sha256}", sep="\n")
     examples = sum(len(clients.y) for clients in population.splits.values())
     task = "alone" if data.predicts is Target.CLASS else f"and --task={data.task}"

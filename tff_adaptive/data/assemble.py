@@ -85,9 +85,7 @@ def assemble(
     made = splits.to_make(rows, schema, settings) * hold_out
     for part in made:
         whole = splits.whole_units(part, units, settings, _are_rows(rows, settings))
-        if whole is None and schema.single_rows:
-            whole = splits.by_chance(part, units, settings)
-        notes.append(splits.hold_out(split, part, whole, units, keys, settings))
+        notes.append(splits.hold_out(split, part, whole, units, keys, settings, schema.single_rows))
     for part in (TRAIN, TEST) * hold_out:
         if not (split == part).any():
             raise UserError(

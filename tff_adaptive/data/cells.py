@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import enum
 import functools
+import math
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -100,19 +101,20 @@ class Cells:
         return sum(map(len, self.parts))
 
     @functools.cached_property
-    def packed_rows(self) -> int:
-        """How many cells are arrays of numbers or encoded images."""
-        return sum(
-            sum(map(_is_packed, part))
-            if isinstance(part, list)
-            else len(part) * (getattr(part, "ndim", 1) > 1)
-            for part in self.parts
-        )
+    def lengths(self) -> np.ndarray:
+        """How many numbers each cell has if it is an array, 1 for an encoded image, or else 0."""
+        return np.concatenate([_lengths(part) for part in self.parts])
 
     @functools.cached_property
     def filled(self) -> np.ndarray:
         """Whether each cell is there at all."""
         return np.concatenate([_filled(part) for part in self.parts])
+
+    def at(self, mask: np.ndarray) -> "Cells":
+        """Returns the cells that a mask picks."""
+        if mask.all():
+            return self
+        return Cells.of([cell for cell, kept in zip(self.objects(), mask, strict=True) if kept])
 
     def objects(self) -> list[Any]:
         """Returns the cells as Python's values."""
@@ -217,6 +219,13 @@ def _is_packed(cell: Any) -> bool:
     return isinstance(cell, numbers.Real) or (isinstance(cell, str) and numerals.is_number(cell))
 
 
+def _lengths(part: Any) -> np.ndarray:
+    if isinstance(part, list):
+        return np.array([_is_packed(cell) and np.array(cell, object).size for cell in part], int)
+    shape = getattr(part, "shape", ())[1:]
+    return np.full(len(part), math.prod(shape) if shape else 0, np.int32)
+
+
 def _as_text(cell: Any) -> str:
     if isinstance(cell, list | tuple | np.ndarray):
         return ITEM + ITEM.join(map(_as_text, cell))
@@ -250,7 +259,7 @@ def _filled(part: Any) -> np.ndarray:
     if isinstance(part, np.ndarray):
         return part == part
     if isinstance(part, list):
-        return np.array([cell is not None for cell in part])
+        return np.array([_is_packed(cell) or _as_text(cell) != "" for cell in part])
     import pyarrow.compute
 
     return pyarrow.compute.not_equal(part, "").to_numpy()

@@ -10,13 +10,9 @@ from tff_adaptive.data.population import Population
 from tff_adaptive.data.rows import TEST, VALIDATION, blocks
 
 
-def write_npz(
-    population: Population, path: Path, *, compress: bool, has_header: bool = True
-) -> None:
-    """Saves our layout, in the order that lets an uncompressed file be used in place.
-
-    Without `has_header`, the features' names were records' keys, and stay as private as those.
-    """
+def write_npz(population: Population, path: Path, *, compress: bool) -> None:
+    """Saves our layout, in the order that lets an uncompressed file be used in place."""
+    source = population.origin and population.origin[1]
     splits = list(population.splits.values())
     part = np.repeat(np.arange(len(splits), dtype=np.int8), [len(s.y) for s in splits])
     x = [split.x for split in splits]
@@ -28,12 +24,17 @@ def write_npz(
         columns = {"features": x}
     columns["labels"] = [split.y for split in splits]
     columns["client_ids"] = [np.repeat(split.ids, split.sizes) for split in splits]
+    if source and not source.is_simulated:
+        held = np.concatenate([split.ids for split in splits])
+        if len(empty := np.setdiff1d(source.units.clients.values, held)):
+            columns["empty_clients"] = [empty]
     columns["is_test"] = [part == TEST]
     if population.validation is not None:
         columns["is_validation"] = [part == VALIDATION]
     columns["class_names"] = [np.array(population.class_names)]
     if population.feature_names:
-        name = "feature_names" if has_header else "feature_keys"
+        # Records' keys stay as private as they were.
+        name = "feature_keys" if source and source.rows.is_open else "feature_names"
         columns[name] = [np.array(population.feature_names)]
     if dates := [i for i, each in enumerate(population.schema.columns) if each.kind == "date"]:
         columns["date_features"] = [np.array(dates)]

@@ -59,14 +59,9 @@ def column_names(rows: Rows) -> Sequence[str]:
 
 def _array(rows: Rows) -> np.ndarray:
     """Returns a packed column as one array. One that is memory-mapped stays so."""
-    parts = list(pixels.parts(rows))
-    for start, part in parts:
-        if part.shape[1:] != parts[0][1].shape[1:]:
-            raise UserError(
-                f"{rows.place(start)}: the input has shape {part.shape[1:]}, but earlier ones have "
-                f"{parts[0][1].shape[1:]}. All must be alike."
-            )
-    return parts[0][1][:] if len(parts) == 1 else np.concatenate([part[:] for _, part in parts])
+    pixels.example_shape(rows)
+    parts = [part[:] for _, part in pixels.parts(rows)]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def _order(rows: Rows, schema: Schema, labelled: bool) -> list[int | None]:

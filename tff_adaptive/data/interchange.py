@@ -97,13 +97,15 @@ def read_client_data(train: Any, test: Any, request: Request) -> Rows:
         if not hasattr(data, "create_tf_dataset_for_client"):
             raise UserError(f"{name} is a {type(data).__name__}. It must be TFF ClientData.")
         for client in data.client_ids:
+            client_id = client.decode() if isinstance(client, bytes) else str(client)
+            batches.listed_clients.append(client_id)
             dataset = _single_examples(data.create_tf_dataset_for_client(client))
             for number, batch in enumerate(dataset.batch(_BATCH_ROWS).as_numpy_iterator()):
                 where, start = f"{name}, client {client!r}", number * _BATCH_ROWS + 1
                 batches.add(
                     _named(batch),
                     numbered(f"{where}, example ", range(start, 2**62)),
-                    clients=client.decode() if isinstance(client, bytes) else str(client),
+                    clients=client_id,
                     split=None if test is None else split,
                 )
     return batches.finish()

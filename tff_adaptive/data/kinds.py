@@ -99,7 +99,7 @@ def styles(
         for kind in ("number", "date")
     )
     if schema.predicts is Target.NUMBERS:
-        numbers |= {name: each for name, each in rows.labels.items() if not each.packed_rows}
+        numbers |= {name: each for name, each in rows.labels.items() if not each.lengths.any()}
     if numbers and settings.decimal_mark == "auto":
         is_comma = _style(
             numbers,

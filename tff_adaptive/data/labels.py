@@ -5,7 +5,6 @@ A row whose label is missing, or is not one that the schema has, is left out and
 
 import decimal
 import re
-import string
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -41,11 +40,21 @@ def _cells(rows: Rows) -> Cells:
 
 
 def _width(cells: Cells) -> int:
-    """Returns how many numbers each cell has, or 0 if most are no arrays of one length."""
-    shapes = [part.shape[1:] for part in cells.parts if getattr(part, "ndim", 1) > 1]
-    if not shapes and 2 * cells.packed_rows > len(cells):
-        shapes = [np.shape(cell) for cell in cells.objects() if isinstance(cell, list)]
-    return int(np.prod(shapes[0])) if shapes and 2 * cells.packed_rows > len(cells) else 0
+    """Returns how many numbers each label has, or 0 if the labels are names or sets of them."""
+    lengths = np.unique(cells.lengths[cells.filled]) if cells.lengths.any() else [0]
+    if len(lengths) == 1:
+        return int(lengths[0])
+    for items in (text.split(ITEM)[1:] for text in cells.texts.values):
+        if len(set(items)) < len(items) or any(whole_number(i) is None for i in _numerals(items)):
+            raise UserError(
+                f"Some labels have {lengths[0]} numbers, and others {lengths[-1]}. Give all as "
+                "many, or give each example a list of different names or whole numbers."
+            )
+    return 0
+
+
+def _numerals(texts: Sequence[str]) -> list[str]:
+    return list(filter(NUMBER.fullmatch, texts))
 
 
 def are_columns(rows: Rows, task: str) -> bool:
@@ -74,12 +83,12 @@ def _numbers(rows: Rows, mark: str) -> np.ndarray:
     """Returns a row of numbers for each example, with NaN for what is none."""
     found = []
     for name, cells in rows.labels.items():
-        if _width(cells):
-            parts = cells.blocks(in_column(rows.place, name))
-            each = [part[:].reshape(len(part), -1) for _, part in parts]
-            if len({part.shape[1] for part in each}) > 1:
-                raise UserError(f"{rows.source}: the labels in {name!r} differ in length.")
-            found.append(np.concatenate(each))
+        if width := _width(cells):
+            own, given = np.full((len(cells), width), np.nan), np.flatnonzero(cells.filled)
+            at = in_column(rows.place, name)
+            for start, part in cells.at(cells.filled).blocks(lambda i: at(given[i])):  # noqa: B023
+                own[given[start : start + len(part)]] = part[:].reshape(len(part), -1)
+            found.append(own)
         else:
             found.append(cells.numbers(mark)[:, None])
     with np.errstate(over="ignore"):
@@ -99,12 +108,12 @@ def _name(cell: str) -> str:
     return "" if text in MISSING or ITEM in text else text[: limits.NAME_LENGTH]
 
 
-def names(rows: Rows, called: Callable[[str], str] | None = None) -> Names:
+def names(rows: Rows) -> Names:
     """Returns each row's one label, which is empty where it has none."""
     if _width(_cells(rows)) > 1:
         hot = _numbers(rows, "point")
         is_hot = ((hot == 1).sum(axis=1) == 1) & (np.count_nonzero(hot, axis=1) == 1)
-        if 2 * is_hot.sum() < len(hot):
+        if 2 * is_hot.sum() < _cells(rows).filled.sum():
             raise UserError(
                 f"{place(rows)(0)}: the labels have shape {hot.shape}, and are not one-hot. Give "
                 "one number or name for each example, or --task=multilabel or --task=regression."
@@ -114,8 +123,7 @@ def names(rows: Rows, called: Callable[[str], str] | None = None) -> Names:
     else:
         cells, codes = _cells(rows).texts
         texts = list(map(_name, cells))
-    called = called or (lambda text: rows.class_names.get(text, text))
-    return _sorted(list(map(called, texts)), codes)
+    return _sorted([rows.class_names.get(text, text) for text in texts], codes)
 
 
 def sets(rows: Rows) -> tuple[np.ndarray, Names]:
@@ -170,10 +178,7 @@ def finder(known: Sequence[str]) -> Callable[[str], int]:
 
 def class_numbers(rows: Rows, schema: Schema) -> np.ndarray:
     """Returns each row's position among the classes, or -1."""
-    is_named = not set(rows.class_names.values()).isdisjoint(schema.classes)
-    is_named |= bool(rows.class_names) and schema.classes == tuple(string.digits)
-    held, find = names(rows, None if is_named else str), finder(schema.classes)
-    by_position = schema.numbered_labels and not is_named
+    held, find, by_position = names(rows), finder(schema.classes), schema.numbered_labels
     by_position &= all(whole_number(n) in (None, i) for i, n in enumerate(schema.classes))
 
     def position(text: str) -> int:
@@ -203,7 +208,7 @@ def read(rows: Rows, schema: Schema, *, quiet: bool = False) -> tuple[np.ndarray
         fit = ~np.isnan(y) if schema.predicts is Target.NUMBERS else np.isin(y, (0, 1))
         usable, blank = fit.all(axis=1), np.zeros(len(y), bool)
         for each in rows.labels.values():
-            blank |= False if _width(each) else each.contents == Content.GAP
+            blank |= ~each.filled if _width(each) else each.contents == Content.GAP
         wanted = "a finite number" if schema.predicts is Target.NUMBERS else "0 or 1"
         wanted += f", as --task={schema.task} needs"
     else:

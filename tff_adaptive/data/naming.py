@@ -73,6 +73,10 @@ def names_identifier(name: str) -> bool:
     return (words_of(name) or [""])[-1] in _IDENTIFIER
 
 
+def may_name_people(name: str) -> bool:
+    return names_person(name) or names_identifier(name)
+
+
 def names_text(name: str, settings: DataSettings) -> bool:
     """Whether a column or array may be that of the text."""
     return has_role(name, TEXT) or plain(name) == plain(settings.text_column or "text")

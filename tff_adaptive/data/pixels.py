@@ -47,7 +47,16 @@ def parts(rows: Rows) -> Iterator[tuple[int, Any]]:
 
 
 def example_shape(rows: Rows) -> tuple[int, ...]:
-    return next(parts(rows))[1].shape[1:]
+    """Returns the shape that all of a packed column's arrays have, or the first image file's."""
+    each = parts(rows)
+    shape = next(each)[1].shape[1:]
+    for start, x in () if rows.format == "pictures" else each:
+        if x.shape[1:] != shape:
+            raise UserError(
+                f"{rows.place(start)}: the input has shape {x.shape[1:]}, but earlier ones have "
+                f"{shape}. All must be alike."
+            )
+    return shape
 
 
 def are_images(rows: Rows, settings: DataSettings) -> bool | None:
@@ -92,7 +101,7 @@ def _scales(x: np.ndarray) -> np.ndarray:
     flat = np.asarray(x).reshape(len(x), -1)
     if isinstance(x, Picture):
         return np.full(len(x), _BYTE)
-    if x.dtype.kind in "bu" and x.dtype.itemsize <= 2:
+    if _is_deep(x):
         return np.searchsorted(_WHITES, flat.max(axis=1))
 
     def many(pixels: np.ndarray) -> np.ndarray:

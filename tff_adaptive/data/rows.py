@@ -115,6 +115,13 @@ class Names:
         distinct, inverse = np.unique(np.array(texts, str), return_inverse=True)
         return Names(distinct, inverse.astype(np.int32)[codes])
 
+    def with_empty(self, ids: Sequence[str]) -> "Names":
+        """Adds ids that may have no row. They still count in a population."""
+        if not len(ids):
+            return self
+        more = Names.of(list(ids), "client id", numbered("The client without examples, number "))
+        return Names.joined([self, Names(more.values, more.codes[:0])])
+
     @staticmethod
     def joined(parts: Sequence["Names"]) -> "Names":
         """Puts columns end to end."""
@@ -131,6 +138,7 @@ class Rows:
         names, inputs: The columns that may be features or text or, if `is_packed`, the one column
             whose cells are whole inputs.
         feature_names: What the numbers in such a cell are called, if the source says.
+        is_text: Whether the one column of `inputs` was taken for the text.
         persons: The column that `--privacy_unit` names.
         split: Each row's position in `SPLITS`, or `NO_SPLIT` where that cannot be read.
         unsure_split: A column among `inputs` that `split` was read from, such as `set`, which
@@ -155,6 +163,7 @@ class Rows:
     inputs: Sequence[Cells]
     is_packed: bool = False
     feature_names: tuple[str, ...] = ()
+    is_text: bool = False
     labels: Mapping[str, Cells] = dataclasses.field(default_factory=dict)
     clients: Names | None = None
     client_column: str | None = None
@@ -218,18 +227,17 @@ def join(parts: Sequence[Rows], source: str) -> Rows:
         "the number of their labels": lambda part: len(part.labels),
         "the orientation of their images": lambda part: bool(part.transposed),
     }
+    if any(part.is_open for part in parts):  # One client's file must decide nothing for the rest.
+        traits["the keys of their labels, clients, text or arrays"] = _roles
     for part in parts:
         for what, trait in traits.items():
             if trait(part) != trait(first):
                 raise UserError(f"{first.source} and {part.source} differ in {what}.")
     names = list(first.names)
-    if first.is_open and not first.is_packed and any(len(part.names) > 1 for part in parts):
+    if first.is_open:
         names = list(dict.fromkeys(name for part in parts for name in part.names))
-    inputs = [_in_order(part, part.names, part.inputs, names, len(names) < 2) for part in parts]
-    labels = [
-        _in_order(part, [*part.labels], [*part.labels.values()], [*first.labels], True)
-        for part in parts
-    ]
+    inputs = [_in_order(part, part.names, part.inputs, names) for part in parts]
+    labels = [_in_order(p, [*p.labels], [*p.labels.values()], [*first.labels]) for p in parts]
     splits = [np.zeros(len(p), np.int8) if p.split is None else p.split for p in parts]
     return dataclasses.replace(
         first,
@@ -243,17 +251,22 @@ def join(parts: Sequence[Rows], source: str) -> Rows:
         split=np.concatenate(splits) if any(p.split is not None for p in parts) else None,
         spare={
             name: Cells.joined([p.spare.get(name) or Cells.gaps(len(p)) for p in parts])
-            for name in first.spare
+            for name in dict.fromkeys(name for part in parts for name in part.spare)
         },
         categorical=frozenset().union(*(part.categorical for part in parts)),
         notes=tuple(dict.fromkeys(note for part in parts for note in part.notes)),
     )
 
 
+def _roles(part: Rows) -> tuple[Any, ...]:
+    whole = tuple(part.names) if part.is_packed or part.is_text else ()
+    return part.is_open, tuple(part.labels), part.client_column, whole
+
+
 def _in_order(
-    part: Rows, own: Sequence[str], cells: Sequence[Cells], wanted: Sequence[str], any_name: bool
+    part: Rows, own: Sequence[str], cells: Sequence[Cells], wanted: Sequence[str]
 ) -> list[Cells]:
-    if any_name and len(own) == len(wanted) == 1:
+    if len(own) == len(wanted) == 1:
         return list(cells)
     found = line_up(own, wanted)
     odd = [name for name, i in zip(wanted, found, strict=True) if i is None]

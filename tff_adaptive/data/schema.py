@@ -86,7 +86,7 @@ class Schema(ForATask):
         target_offset, target_scale: The model predicts `(target - offset) / scale`.
         own_splits: The splits that come with the data, if it marks any. The others are made.
             Without train, its marks are ignored.
-        single_rows: Whether clients have one row each, so that whole clients are held out.
+        single_rows: Whether a client with one row may be held out, by a draw of its own.
         placeholders: Whether a client with nothing to train on still counts in the population.
         basis: Where all this came from: the user, a release with noise, or the data as it is.
     """

@@ -158,8 +158,8 @@ def _inputs(schema: Schema, given: Given, release: Release, of_keys: Release) ->
     count = max(1, given.questions()["inputs"])
     if earlier and earlier.form != "text":
         return _inherited(schema, earlier, given, release)
-    if given.is_text:
-        return text.settle(schema, rows, rows.names[0], settings)
+    if given.is_text:  # A key of JSON has passed no threshold, so its name is not stored.
+        return text.settle(schema, rows, None if rows.is_open else rows.names[0], settings)
     if rows.is_packed:
         of_pixels = release.part("pixels", min(1, pixels.QUESTIONS / count))
         are_images = pixels.are_images(rows, settings)

@@ -20,10 +20,8 @@ from tff_adaptive.problems import warn
 
 def questions(rows: Rows, settings: DataSettings) -> int:
     """Returns how many counts `settle` may take."""
-    marked = (rows.split is not None) * (
-        1 + bool(settings.validation_fraction) + (settings.test_by == "client")
-    )
-    return marked + _may_have_single_rows(rows, settings)
+    more = bool(settings.validation_fraction) + (settings.test_by == "client")
+    return (rows.split is not None) * (1 + more)
 
 
 def _may_have_single_rows(rows: Rows, settings: DataSettings) -> bool:
@@ -55,10 +53,7 @@ def settle(
             own.append("validation")
         if (rows.unsure_split and len(own) == 1) or (not noise and test.any() and not train.any()):
             own = []
-    single = False
-    if _may_have_single_rows(rows, settings):
-        sizes = np.bincount(units.of_row)
-        single = count("single", sizes == 1) > max(0.5 * size, 0.98 * size - 3 * noise)
+    single = _may_have_single_rows(rows, settings) and bool(noise or len(rows) <= size)
     return dataclasses.replace(schema, own_splits=tuple(own), single_rows=single)
 
 
@@ -123,12 +118,14 @@ def hold_out(
     units: Units,
     keys: np.ndarray,
     settings: DataSettings,
+    single_rows: bool,
 ) -> str:
     """Moves training rows of `split` to `part`, and returns a sentence that says so.
 
     Args:
         whole: The units that go there whole. Without it, each client gives some examples.
         units, keys: Of the rows of `split`.
+        single_rows: Whether a client with one example may give that, by its own draw.
     """
     name = SPLITS[part]
     fraction = getattr(settings, f"{name}_fraction")
@@ -144,6 +141,8 @@ def hold_out(
         # Drawing by rank, not by content, lets copies of one example fall on both sides.
         draws = ordering.mix(_draws(units.keys, part, settings)[owners] + ranks.astype(np.uint64))
         counts = np.minimum(np.maximum(np.floor(sizes * fraction + 0.5), 1), sizes - 1)
+        if single_rows:
+            counts[sizes == 1] = by_chance(part, units, settings)[: len(sizes)][sizes == 1]
         held = rows[ordering.sort_within(owners, draws)][ranks < counts[owners]]
         real = len(held) / max(1, len(rows))
     if len(held) in (0, len(rows)) and not (split == part).any():
@@ -174,5 +173,7 @@ def hold_out(
         if whole is not None
         else f"Each client gave the {name} split {fraction:g} of its examples, rounded, and at "
         "least one if it has two"
+        + f". A single one went with probability {fraction:g}"
+        * single_rows
     )
     return f"{rule} (--split_seed={settings.split_seed})."

@@ -68,7 +68,7 @@ def read_vocabulary(flag: str) -> Vocabulary:
     return Vocabulary((*MARKS, *words))
 
 
-def settle(schema: Schema, rows: Rows, column: str, settings: DataSettings) -> Schema:
+def settle(schema: Schema, rows: Rows, column: str | None, settings: DataSettings) -> Schema:
     """Returns the schema for a column of text. Its vocabulary and length are the flags' own."""
     if settings.has_targets:
         raise UserError(
@@ -82,9 +82,7 @@ def settle(schema: Schema, rows: Rows, column: str, settings: DataSettings) -> S
         form="text",
         shape=rows.inputs[0].parts[0].shape[1:] if rows.vocabulary else (length,),
         vocabulary=vocabulary.tokens,
-        # A key of JSON that was taken for the text may be one client's own.
-        text_column=settings.text_column
-        or (None if rows.is_open and len(rows.names) < 2 else column),
+        text_column=settings.text_column or column,
     )
 
 

@@ -85,10 +85,14 @@ def check_rows_are_people(rows: Rows, settings: DataSettings) -> None:
     if are_simulated(rows.clients, settings) or (has_clients and not is_silos) or rows.persons:
         return
     columns = {} if rows.is_packed else dict(zip(rows.names, rows.inputs, strict=True))
-    said = set(map(naming.plain, settings.categorical_columns))
+    for i, name in enumerate(rows.feature_names if rows.is_packed else ()):
+        if naming.may_name_people(name):
+            columns[name] = Cells(tuple(part[:, i] for part in rows.inputs[0].parts))
+    # Only a silo's examples have no other flag to say that a column names nobody.
+    said = set(map(naming.plain, settings.categorical_columns + settings.ignore_columns * is_silos))
     for name, cells in (columns | dict(rows.spare)).items():
         is_text = len(columns) == 1 and name in columns and naming.names_text(name, settings)
-        if naming.plain(name) in said or is_text or cells.packed_rows:
+        if naming.plain(name) in said or is_text or cells.lengths.any():
             continue
         if _names_people(name, cells, name in rows.spare, by_name=is_silos):
             value = naming.as_flag_value([name])
@@ -97,6 +101,8 @@ def check_rows_are_people(rows: Rows, settings: DataSettings) -> None:
                 if is_silos
                 else f"--client_column={value} if it does, or --client_column=none if it does not"
             )
+            is_ignored = naming.plain(name) in map(naming.plain, settings.ignore_columns)
+            advice += ". A column of clients needs no --ignore_columns" * is_ignored
             raise UserError(
                 f"Each row of {rows.source} would be protected on its own, but its column "
                 f"{name!r} may name people who have several rows. Give {advice}."

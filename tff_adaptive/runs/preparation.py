@@ -315,6 +315,7 @@ def _check_size_is_public(
         if given.questions()["classes"] and len(schema.classes) != usual:
             advice = advice or f"Declare them: --class_names={naming.as_flag_value(schema.classes)}"
         is_chosen = given.questions()["keys"] > 0 or len(schema.columns) != outline.columns
+        is_chosen |= (schema.form == "images") != outline.has_images and not given.is_plain
         is_chosen |= any(c.is_categorical and not c.categories for c in schema.columns)
         if is_chosen or (source.rows.format == "pictures" and len(config.data.image_shape) < 3):
             advice = _DECLARE

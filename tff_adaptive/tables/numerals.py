@@ -167,9 +167,12 @@ def decimal_mark(
     )
 
 
+_MISSING = {"", "na", "n/a", "#n/a", "nan", "-nan", "+nan", "null", "none", "?", "-"}
+
+
 def is_missing(text: str) -> bool:
     """Whether a cell is empty, or says that its value is unknown."""
-    return cleaned(text).lower() in ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
+    return cleaned(text).lower() in _MISSING
 
 
 def refusal(place: str, cell: Any, mark: str = "point") -> UserError:

@@ -23,6 +23,7 @@ from tff_adaptive.data.rows import (
 from tff_adaptive.data.schema import positions
 from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
+from tff_adaptive.tables import numerals
 from tff_adaptive.tables.names import listed, plain
 from tff_adaptive.targets import Target
 
@@ -31,6 +32,7 @@ _FEATURE_NAMES = "featurenames"
 _CATEGORIES, _DATES = "categorynames", "datefeatures"
 # In place of feature_names, where these were the keys of records, and so are not public.
 _FEATURE_KEYS = "featurekeys"
+_EMPTY_CLIENTS = "emptyclients"
 _SPLIT_FLAGS = ("istest", "istrain", "isvalidation", "split")
 
 
@@ -76,7 +78,10 @@ def read(names: Sequence[str], get: Callable[[str], Any], source: str, request: 
         return next((get(name) for name in names if plain(name) in kinds), None)
 
     feature_names = _texts(described(_FEATURE_NAMES, _FEATURE_KEYS))
-    class_names = by_number(_texts(described(*_CLASS_NAMES)))
+    class_names, empty = (
+        by_number(_texts(described(*_CLASS_NAMES))),
+        _texts(described(_EMPTY_CLIENTS)),
+    )
     own = [*map(str, get("x"))] if "x" in names and is_table(get("x")) else feature_names
     everything = [*names, *(name for name in own if name not in names)]
     dropped = set(settings.ignore_columns)  # Data to predict for need not have them.
@@ -89,8 +94,9 @@ def read(names: Sequence[str], get: Callable[[str], Any], source: str, request: 
         list(map(int, _texts(described(_DATES)))),
         described(_FEATURE_KEYS) is not None,
     )
-    about = (_FEATURE_NAMES, _FEATURE_KEYS, _CATEGORIES, _DATES, *_CLASS_NAMES)
+    about = (_FEATURE_NAMES, _FEATURE_KEYS, _CATEGORIES, _DATES, _EMPTY_CLIENTS, *_CLASS_NAMES)
     about += ("vocabulary",) * has_tokens  # type: ignore[assignment]
+    left_out = [name for name in names if name in dropped]
     names = [n for n in names if n not in dropped and plain(n) not in about]
 
     sets: dict[int | None, dict[str, str]] = {}
@@ -116,14 +122,13 @@ def read(names: Sequence[str], get: Callable[[str], Any], source: str, request: 
         used = (roles.x, *roles.y, roles.client, roles.person, *roles.splits)
         unused = [name for name in unused if name not in used]
     rows = dataclasses.replace(join(parts, source), class_names=class_names)
+    if rows.clients:
+        rows = dataclasses.replace(rows, clients=rows.clients.with_empty(empty))
     if unused and not has_tokens:
         notes.append(f"These arrays were left out: {listed(unused)}.")
-        maybe = [
-            name for name in unused if naming.names_person(name) or naming.names_identifier(name)
-        ]
-        spare = {name: Cells.of(get(name)) for name in maybe if np.shape(get(name)) == (len(rows),)}
-        rows = dataclasses.replace(rows, spare={**rows.spare, **spare})
-    rows = dataclasses.replace(rows, notes=tuple(notes))
+    maybe = [name for name in (*unused, *left_out) if naming.may_name_people(name)]
+    spare = {name: Cells.of(get(name)) for name in maybe if np.shape(get(name)) == (len(rows),)}
+    rows = dataclasses.replace(rows, notes=tuple(notes), spare={**rows.spare, **spare})
     return text_arrays.with_vocabulary(rows, get, request) if has_tokens else rows
 
 
@@ -256,7 +261,12 @@ def _read_set(
     if is_table(given):
         rows = _of_columns(_spread(given, where), features, source, place, request)
     else:
-        rows = _of_array(as_array(given, where), features, roles.called, source, place, request)
+        x = as_array(given, where)
+        if x.ndim == 2 and isinstance(given, list | tuple) and _are_lists(given):
+            # Lists have no type of their own, and one row's cells must not decide it for all.
+            is_flat_image = request.image_shape or x.shape[1] == 28 * 28
+            x = numerals.stacked(given, place) if is_flat_image else np.array(given, object)
+        rows = _of_array(x, features, roles.called, source, place, request)
 
     def sized(name: str, value: Any) -> Any:
         value = value if isinstance(value, list | tuple) else as_array(value, f"{source}, {name!r}")
@@ -286,6 +296,10 @@ def _read_set(
         persons=ids(roles.person, "person's id"),
         split=codes,
     )
+
+
+def _are_lists(rows: Sequence[Any]) -> bool:
+    return not all(isinstance(row, np.ndarray) for row in rows)
 
 
 def is_table(value: Any) -> bool:
@@ -318,13 +332,16 @@ def _of_columns(
     names = [name for name in table if name not in features.dropped]
     if not names or not len(table[names[0]]):
         raise UserError(f"{source} holds no examples.")
-    used, spare = names, []
+    used = names
     if request.wants_text or "text" in names:
         header = columns.Header(source, names)
         used = [names[i] for i in columns.find_inputs(header, range(len(names)), request)[0]]
-        spare = [name for name in names if name not in used]
     cells = [Cells.of(table[name]) for name in used]
-    others = {name: Cells.of(table[name]) for name in spare}
+    others = {
+        name: Cells.of(table[name])
+        for name in table
+        if name not in used and (name in names or naming.may_name_people(name))
+    }
     return Rows(source, place, used, cells, spare=others, is_open=features.are_keys)
 
 
@@ -353,7 +370,9 @@ def _of_array(
         kept = [i for i, name in enumerate(names) if name not in features.dropped]
         own = tuple(names[i] for i in kept) if features.names else ()
         cells = Cells((x if len(kept) == len(names) else x[:, kept],))
-        return Rows(source, place, [called], [cells], is_packed=True, feature_names=own)
+        left_out = (i for i, name in enumerate(names) if name in features.dropped)
+        spare = {names[i]: Cells.of(x[:, i]) for i in left_out if naming.may_name_people(names[i])}
+        return Rows(source, place, [called], [cells], True, feature_names=own, spare=spare)
     table = {name: _column(x[:, i], i, features, source) for i, name in enumerate(names)}
     categorical = frozenset(names[i] for i in features.categories if i < len(names))
     rows = _of_columns(table, features, source, place, request)

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Collection, Sequence
+from typing import Literal
 
 from tff_adaptive.data import naming
 from tff_adaptive.data.rows import Request, line_up
@@ -11,6 +12,8 @@ from tff_adaptive.errors import UserError
 from tff_adaptive.tables.names import listed, plain
 from tff_adaptive.targets import Target
 
+# One column of text or of whole inputs, or a column for each pixel or feature.
+Form = Literal["text", "arrays", "pixels", "columns"]
 _INDEX = re.compile(r"(unnamed\d+|index|indexlevel\d+|level0|row(id|no|num|number|name|names)?)?")
 _EXAMPLE_ID = re.compile(r"(sample|example|record|image|text)?(id|idx)")
 _PIXEL = re.compile(r"(?:pixels?|pix|px|p|x)?[\W_]*(\d{1,9})(?:[x\W_]+(\d{1,9}))?\W*", re.I)
@@ -122,11 +125,8 @@ def _no_labels(header: Header, request: Request) -> str:
     )
 
 
-def find_inputs(header: Header, rest: Sequence[int], request: Request) -> tuple[list[int], bool]:
-    """Returns the columns among `rest` that may be inputs, and whether they are pixels.
-
-    That is one column if it holds whole inputs or is plainly the text.
-    """
+def find_inputs(header: Header, rest: Sequence[int], request: Request) -> tuple[list[int], Form]:
+    """Returns the columns among `rest` that may be inputs, and what they are."""
     names, settings, schema = header.names, request.settings, request.schema
     wanted = [*settings.categorical_columns, *(schema.feature_names if schema else ())]
     kept = set(line_up(names, wanted))
@@ -134,17 +134,21 @@ def find_inputs(header: Header, rest: Sequence[int], request: Request) -> tuple[
     common = [i for i in rest if i not in header.rare]
     packed = [i for i in common if i in header.packed]
     if (text := _text(header, common, request)) is not None:
-        return [text], False
+        return [text], "text"
+    if schema and not kept.isdisjoint(rest) and schema.feature_names:
+        return rest, "columns"
     if len(packed) > 1:
         raise UserError(
             f"{header.source} has arrays in {listed([names[i] for i in packed])}. Keep one as the "
             "input, and give the others to --ignore_columns."
         )
     if pixels := _pixels(names, common, request):
-        return pixels, True
+        return pixels, "pixels"
     if not rest:
         raise UserError(f"{header.source} has no column left for features: {listed(names)}.")
-    return packed or (common if request.image_shape else rest), bool(request.image_shape)
+    if packed:
+        return packed, "arrays"
+    return (common, "pixels") if request.image_shape else (rest, "columns")
 
 
 def is_numbering(name: str) -> bool:
@@ -159,7 +163,8 @@ def _text(header: Header, rest: Sequence[int], request: Request) -> int | None:
         if found not in rest and found not in header.rare:
             raise UserError("--text_column names a column that another flag names too.")
         return found
-    if schema and schema.text_column and (own := line_up(names, [schema.text_column])[0]) in rest:
+    own = line_up(names, [schema.text_column])[0] if schema and schema.text_column else None
+    if own in rest or own in header.rare:
         return own
     if not request.wants_text:
         may_be = not schema and settings.predicts is Target.CLASS and not header.packed

@@ -35,11 +35,20 @@ def read(path: Path, source: str, request: Request) -> Rows:
     values = json_values(path, source)
     first = next(values)
     second = next(values, None)
-    if second is None:
+    if second is None and not request.labelled and _is_one_record(first[1], source):
+        _add_records(batches, [(f"{source}, example 1", first[1])], None)
+    elif second is None:
         _add_document(batches, first[1], source, None)
     else:
         _add_records(batches, itertools.chain([first, second], values), None)
     return batches.finish()
+
+
+def _is_one_record(value: Any, source: str) -> bool:
+    if not isinstance(value, dict):
+        return False
+    is_lines = {".jsonl", ".ndjson"} & {*Path(source.lower()).suffixes}
+    return bool(is_lines) or not any(isinstance(item, list | dict) for item in value.values())
 
 
 def _add_document(batches: Batches, value: Any, where: str, split: int | None) -> None:
@@ -56,7 +65,7 @@ def _add_document(batches: Batches, value: Any, where: str, split: int | None) -
     if "userdata" in named:
         _check_leaf(named, where)
         _add_clients(batches, named["userdata"], where, split)
-    elif any(naming.split_named(key) is not None for key in nested):
+    elif _are_splits(nested):
         for key, item in nested.items():
             if naming.split_named(key) is not None:
                 _add_document(batches, item, f"{where}, {key!r}", naming.split_named(key))
@@ -67,7 +76,7 @@ def _add_document(batches: Batches, value: Any, where: str, split: int | None) -
         _add_document(batches, value[tables[0]], where, split)
     elif nested and (len(tables) == len(nested) or all(map(_holds_arrays, nested.values()))):
         _add_clients(batches, value, where, split)
-    elif len(nested) > 1:
+    elif len(nested) > batches.request.labelled:
         batches.is_open = False
         _add_columns(batches, nested, where, split)
     else:
@@ -76,6 +85,13 @@ def _add_document(batches: Batches, value: Any, where: str, split: int | None) -
 
 def _by_name(value: dict[str, Any]) -> dict[str, Any]:
     return {plain(key): item for key, item in value.items()}
+
+
+def _are_splits(nested: dict[str, Any]) -> bool:
+    """Whether the keys name splits. One of many clients may be called Val."""
+    told = [naming.split_named(key) is not None for key in nested]
+    others = [item for item, is_split in zip(nested.values(), told, strict=True) if not is_split]
+    return any(told) and sum(told) >= sum(_holds_objects(o) or _holds_arrays(o) for o in others)
 
 
 def _holds_objects(value: list | dict) -> bool:
@@ -112,6 +128,7 @@ def _check_leaf(named: dict[str, Any], where: str) -> None:
 def _add_clients(batches: Batches, clients: dict[str, Any], where: str, split: int | None) -> None:
     for client, own in clients.items():
         here = f"{where}, client {client!r}"
+        batches.listed_clients.append(client)
         if isinstance(own, list):
             rows = ((f"{here}, example {i + 1}", record) for i, record in enumerate(own))
             _add_records(batches, rows, split, client)

@@ -11,6 +11,7 @@ import pyarrow.parquet
 from pyarrow import types
 
 from tff_adaptive import limits
+from tff_adaptive.data import naming
 from tff_adaptive.data.cells import Cells
 from tff_adaptive.data.readers.table import Batches
 from tff_adaptive.data.rows import (
@@ -30,7 +31,7 @@ _BATCH_VALUES = 1 << 21
 def read(path: Path, source: str, request: Request) -> Rows:
     """Reads the file at `path`, which messages call `source`."""
     batches = Batches(source, request, is_open=False)
-    ignored = set(map(plain, request.settings.ignore_columns))
+    ignored = {plain(n) for n in request.settings.ignore_columns if not naming.may_name_people(n)}
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             about = file.metadata

@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 from tff_adaptive import limits
 from tff_adaptive.data import naming
 from tff_adaptive.data.cells import Cells, Picture
-from tff_adaptive.data.readers.archives import File
+from tff_adaptive.data.readers.archives import File, entries
 from tff_adaptive.data.rows import (
     Names,
     Place,
@@ -177,7 +177,22 @@ def read_folder(folder: File, stored: Sequence[Path], request: Request) -> Rows:
     clients = None
     if len(folders[0]) == 2 and request.settings.client_column is None:
         clients = Names.of([names[0] for names in folders], "client id", list(files).__getitem__)
+        clients = clients.with_empty(_client_folders(folder, stored))
     labels = {"label": Cells.of([names[-1] for names in folders])}
     return _rows(
         folder, files, request, labels=labels, clients=clients, split=np.array(splits, np.int8)
     )
+
+
+def _client_folders(folder: File, stored: Sequence[Path]) -> list[str]:
+    """Returns the names of the folders beside those of clients, which may hold no image."""
+    parents = set()
+    for path in {path.parent for path in stored}:
+        parent = folder.content
+        for name in path.relative_to(folder.content).parts:
+            if naming.split_named(name) is None:
+                break
+            parent /= name
+        parents.add(parent)
+    names = (each.name for parent in parents for each in entries(parent) if each.is_dir())
+    return [name for name in names if name[0] != "." and naming.split_named(name) is None]

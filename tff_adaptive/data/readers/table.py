@@ -9,8 +9,8 @@ import numpy as np
 
 from tff_adaptive import limits
 from tff_adaptive.data import naming
-from tff_adaptive.data.cells import Cells, Content, Levels
-from tff_adaptive.data.readers import columns
+from tff_adaptive.data.cells import Cells, Levels
+from tff_adaptive.data.readers import columns, majorities
 from tff_adaptive.data.rows import (
     TRAIN,
     Names,
@@ -43,30 +43,20 @@ def rows_of(
     names = [*names, *constants]
     cells = [*cells, *(Cells.of([value] * size) for value in constants.values())]
     limits.check(source, "columns", len(names), limits.COLUMNS)
-    packed = [i for i, each in enumerate(cells) if 2 * each.packed_rows > size]
-    header = columns.Header(source, names, packed, _rare(cells, None) if is_open else ())
-    roles = columns.find_roles(
-        header, request, has_clients=clients is not None, needs_labels=not is_open
-    )
 
     def ids(column: int, what: str) -> Names:
         return Names.of(cells[column], what, in_column(place, names[column]))
 
+    has_clients = clients is not None
+    header = majorities.header(source, names, cells, None, is_open)
+    roles = columns.find_roles(header, request, has_clients=has_clients, needs_labels=not is_open)
     if roles.client is not None:
         clients = ids(roles.client, "client id")
     elif settings.client_column == "none" or not request.labelled:
         clients = None
-    if is_open:  # However many rows a client has, it counts once.
-        header = dataclasses.replace(header, rare=_rare(cells, clients))
-        is_named = clients is not None and roles.client is None
-        roles = columns.find_roles(header, request, has_clients=is_named)
+    layout = majorities.layout(source, names, cells, clients, request, is_open, has_clients)
+    names, roles, inputs = layout.names, layout.roles, layout.inputs
     rest = [i for i in range(len(names)) if i not in roles.taken]
-    only = [i for i in rest if i not in header.rare and not columns.is_numbering(names[i])]
-    if is_open and [names[i] for i in only] == ["x"] and not request.schema and not packed:
-        # LEAF calls a text x, as it does an image.
-        is_text = np.mean(cells[only[0]].contents >= Content.WORD) > 0.5
-        names[only[0]] = "text" if is_text and not settings.text_column else "x"
-    inputs, are_pixels = columns.find_inputs(header, rest, request)
 
     told = [naming.split_codes(names[i], cells[i]) for i in roles.splits]
     unsure = [i for i in rest if naming.may_tell_split(names[i]) and not (told or is_open)][:1]
@@ -76,24 +66,26 @@ def rows_of(
     if split is None and is_open:
         split = np.zeros(size, np.int8)
     spare = [i for i in rest if i not in (*inputs, *unsure)]
+    ignored = [i for i in sorted(roles.ignored) if naming.may_name_people(names[i])]
     rows = Rows(
         source,
         place,
         [names[i] for i in inputs],
         [cells[i] for i in inputs],
+        is_text=layout.form == "text",
         labels={names[i]: cells[i] for i in roles.labels},
         clients=clients,
         client_column=None if roles.client is None else names[roles.client],
         persons=None if roles.person is None else ids(roles.person, "person's id"),
         split=split,
         unsure_split=names[unsure[0]] if unsure else None,
-        spare={names[i]: cells[i] for i in spare if i not in header.rare},
+        spare={names[i]: cells[i] for i in (*spare, *ignored) if i not in layout.rare},
         is_open=is_open,
         notes=_notes(names, roles, () if is_open else spare, is_open),
     )
-    if not (are_pixels or inputs[0] in packed):
+    if layout.form in ("text", "columns"):
         return rows
-    if inputs[0] not in packed:
+    if layout.form == "pixels":
         return dataclasses.replace(rows, names=["pixels"], inputs=[_pixels(rows)], is_packed=True)
     first = rows.inputs[0].parts[0]
     if isinstance(first, list) and any(isinstance(cell, bytes) for cell in first):
@@ -106,13 +98,6 @@ def rows_of(
             rows, names=["images"], inputs=[decoded], is_packed=True, format="pictures"
         )
     return dataclasses.replace(rows, is_packed=True)
-
-
-def _rare(cells: Sequence[Cells], clients: Names | None) -> set[int]:
-    """Returns the columns that at most half of the clients, or else of the rows, have."""
-    owners = np.arange(len(cells[0])) if clients is None else clients.codes
-    holders = (np.count_nonzero(np.bincount(owners[each.filled])) for each in cells)
-    return {i for i, count in enumerate(holders) if 2 * count <= owners.max() + 1}
 
 
 def _notes(
@@ -148,10 +133,12 @@ class Batches:
     """Collects the rows of a source that gives each batch as a mapping from names to columns.
 
     `is_open` says that the batches or records have names of their own, and no common header.
+    `listed_clients` count even if no batch is theirs.
     """
 
     def __init__(self, source: str, request: Request, *, is_open: bool) -> None:
         self.source, self.request, self.is_open = source, request, is_open
+        self.listed_clients: list[str] = []
         self._columns: dict[str, dict[int, Cells]] = {}
         self._sizes: list[int] = []
         self._places: list[Place] = []
@@ -205,13 +192,16 @@ class Batches:
         ]
         if len(self._clients) not in (0, len(self._sizes)):
             raise UserError(f"Some parts of {self.source} have clients, and others have none.")
+        clients = None
+        if self._clients:
+            clients = Names.joined(self._clients).with_empty(self.listed_clients)
         return rows_of(
             list(self._columns),
             cells,
             self.source,
             chained(self._places, self._sizes),
             self.request,
-            clients=Names.joined(self._clients) if self._clients else None,
+            clients=clients,
             split=np.concatenate(self._splits) if self._splits else None,
             is_open=self.is_open,
         )
