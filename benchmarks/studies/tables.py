@@ -1,28 +1,37 @@
-"""The defaults for raw tables at epsilon 2, over three seeds.
+"""The defaults on tables, over three seeds. docs/defaults.md has the results.
 
-python benchmarks/studies/tables.py              made-up tables of 300 clients
-python benchmarks/studies/tables.py nlswork.csv  the survey in docs/results.md
+python benchmarks/studies/tables.py                       60 made-up tables
+python benchmarks/studies/tables.py --clients 20 --seeds 1
+python benchmarks/studies/tables.py --survey nlswork.csv
 """
 
+import argparse
+import itertools
 import statistics
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import dp_accounting
 import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 import tff_adaptive
 from tff_adaptive.cli import startup
-from tff_adaptive.tasks.roc import area_under_roc
+
+# Each kind's rows for a client, its columns that say nothing, and its classes, if it has any.
+KINDS = {"price": (12, 0, 0), "claims": (1, 0, 0), "rare": (3, 0, 2), "grades": (1, 20, 4)}
+CLIENTS, EPSILONS = (20, 60, 200, 1000, 20_000), (0.5, 2.0, 8.0)
+NEW_CLIENTS = 3000
 
 
-def made_up(task: str, clients: int = 300, rows: int = 12) -> tuple[Any, float]:
-    """Returns a table with scales from 1e-6 to 1e7, and the score of the rule that made it."""
-    rng, count = np.random.default_rng(1), clients * rows
-    z = 0.8 * rng.normal(size=(count, 6)) + 0.6 * rng.normal(size=(clients, 6)).repeat(rows, 0)
+def made_up(kind: str, clients: int, rng: np.random.Generator) -> tuple[dict[str, Any], Any]:
+    """Returns columns with gaps and scales from 1e-6 to 1e7, and their labels."""
+    rows, unrelated, _ = KINDS[kind]
+    count = clients * rows
+    z = 0.8 * rng.normal(size=(count, 5)) + 0.6 * rng.normal(size=(clients, 5)).repeat(rows, 0)
     town, flag = rng.choice(["a", "b", "c"], count), rng.random(count) < 0.15
     x = {
         "income": np.exp(11 + 0.4 * z[:, 0]),
@@ -30,48 +39,112 @@ def made_up(task: str, clients: int = 300, rows: int = 12) -> tuple[Any, float]:
         "dose": np.where(rng.random(count) < 0.2, np.nan, 3e-6 + 1e-6 * z[:, 2]),
         "temperature": 36.8 + 0.4 * z[:, 3],
         "balance": -1e7 * z[:, 4],
-        "unrelated": z[:, 5],
         "flag": flag,
         "town": town,
+        **{f"unrelated {i}": rng.normal(10 * i, 1 + i, count) for i in range(unrelated)},
     }
     signal = z[:, :4] @ [1, -0.7, 0.5, 0.4] + 0.4 * np.abs(z[:, 4]) + 0.6 * (town == "b") + flag
     value = signal + 0.6 * rng.normal(size=count)
-    y: Any = 3e5 + 8e4 * value
-    best = 1 - np.var(value - signal) / np.var(value)
-    if task != "regression":
-        y = value > np.quantile(value, 0.91)
-        best = area_under_roc(y, signal)
-    if task == "multilabel":
-        y = {"high": y, "low": value < 0}
-        best = (best + area_under_roc(value < 0, -signal)) / 2
-    ids = np.arange(count) // rows
-    return tff_adaptive.Population.from_arrays(x, y, ids, task=task), best
+    return x, {
+        "price": 3e5 + 8e4 * value,
+        # Three in four are 0, and the columns say little.
+        "claims": rng.lognormal(7, 0.5, count) * (0.3 * value + rng.normal(size=count) > 0.95),
+        "rare": np.where(value > 2.5, "1", "0"),
+        "grades": np.digitize(value, [0.7, 1.5, 2.3]).astype(str),
+    }[kind]
 
 
-def report(name: str, metric: str, **flags: Any) -> None:
-    scores = []
-    for seed in (1, 2, 3):
-        with tempfile.TemporaryDirectory() as folder:
-            run = tff_adaptive.train(
-                **flags, epsilon=2, seed=seed, output_dir=folder, verbose=False
-            )
-        scores.append(run.summary[f"test_{metric}"])
-    others = {key: round(v, 4) for key, v in run.summary.items() if key.startswith("test_")}
-    mean, spread = statistics.mean(scores), statistics.stdev(scores)
-    print(f"{name}: {metric} {mean:.3f} ± {spread:.3f}; the last seed: {others}", flush=True)
+def score(predicted: Any, y: np.ndarray) -> float:
+    """Returns the accuracy for classes, and R² for numbers."""
+    if y.dtype.kind == "U":
+        return float(np.mean(predicted == y))
+    return float(1 - np.mean((predicted - y) ** 2) / y.var())
+
+
+def best_constant(y: np.ndarray, clients: int, new: np.ndarray, epsilon: float) -> float:
+    """Returns the expected score of a noised mean or vote that spends the whole budget.
+
+    The mean is told the labels' range for free.
+    """
+    delta = min(1e-5, 0.1 / clients)
+    stddev = dp_accounting.get_sigma_gaussian(epsilon, delta)
+    rng = np.random.default_rng(0)
+    if y.dtype.kind == "U":
+        classes = np.unique(new)
+        votes = (y[:, None] == classes).mean(axis=0) * clients
+        constants = classes[rng.normal(votes, stddev, (500, len(classes))).argmax(axis=1)]
+    else:
+        low, high = np.quantile(new, [0.02, 0.98])
+        noise = rng.normal(0, stddev * (high - low) / 2 / clients, 500)
+        constants = (y.clip(low, high).mean() + noise).clip(low, high)
+    return statistics.mean(score(constant, new) for constant in constants)
+
+
+def compared(kind: str, clients: int, epsilon: float, seed: int) -> tuple[float, float] | None:
+    """Returns the scores of a run and of the best constant on new clients, or None if refused."""
+    rng = np.random.default_rng([seed, clients, list(KINDS).index(kind)])
+    (x, y), (new_x, new_y) = made_up(kind, clients, rng), made_up(kind, NEW_CLIENTS, rng)
+    rows, _, classes = KINDS[kind]
+    ids = np.arange(len(y)) // rows if rows > 1 else None
+    task: dict[str, Any] = {"task": "regression"}
+    if classes:
+        task = {"class_names": [str(number) for number in range(classes)]}
+    data = tff_adaptive.Population.from_arrays(x, y, ids, **task)
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            run(folder, data=data, epsilon=epsilon, seed=seed)
+        except ValueError as error:
+            if "scale of" not in str(error):
+                raise
+            return None
+        predicted = tff_adaptive.predict(folder, new_x)["prediction"]
+    return score(predicted, new_y), best_constant(y, clients, new_y, epsilon)
+
+
+def run(folder: str, **flags: Any) -> dict[str, Any]:
+    return tff_adaptive.train(**flags, output_dir=folder, eval_every=0, verbose=False).summary
+
+
+def report_made_up(populations: list[int], seeds: list[int]) -> None:
+    worst = {"R²": -np.inf, "accuracy": -np.inf}
+    for clients, epsilon, kind in itertools.product(populations, EPSILONS, KINDS):
+        found = [compared(kind, clients, epsilon, seed) for seed in seeds]
+        metric, ran = "accuracy" if KINDS[kind][2] else "R²", [each for each in found if each]
+        line = f"{kind}, {clients:,} clients, epsilon {epsilon:g}:"
+        if ran:
+            ours, constant = np.mean(ran, axis=0)
+            worst[metric] = max(worst[metric], constant - ours)
+            each = ", ".join(f"{own:.3f}" for own, _ in ran)
+            line += f" {metric} {ours:.3f} ({each}), best constant {constant:.3f}"
+        print(line + f" refused {len(found) - len(ran)}" * (len(ran) < len(found)), flush=True)
+    for metric, loss in worst.items():
+        print(f"The worst loss of {metric} against the best constant: {loss:.3f}")
+
+
+def report_survey(file: str, seeds: list[int]) -> None:
+    survey = {"data": file, "client_column": "idcode", "epsilon": 2}
+    survey["categorical_columns"] = "race,ind_code,occ_code"
+    for label, task, metric in ("ln_wage", "regression", "r2"), ("union", "classification", "auc"):
+        scores = []
+        for seed in seeds:
+            with tempfile.TemporaryDirectory() as folder:
+                summary = run(folder, **survey, label_column=label, task=task, seed=seed)
+            scores.append(summary[f"test_{metric}"])
+        each = ", ".join(f"{own:.3f}" for own in scores)
+        print(f"{label}: {metric} {statistics.mean(scores):.3f} ({each})", flush=True)
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--survey")
+    parser.add_argument("--clients", type=int, nargs="+", default=CLIENTS)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    arguments = parser.parse_args()
     startup.prepare()
-    if len(sys.argv) > 1:
-        survey = {"data": sys.argv[1], "client_column": "idcode"}
-        survey["categorical_columns"] = "race,ind_code,occ_code"
-        report("ln_wage", "r2", **survey, label_column="ln_wage", task="regression")
-        report("union", "auc", **survey, label_column="union")
-        return
-    for task, metric in [("regression", "r2"), ("classification", "auc"), ("multilabel", "auc")]:
-        data, best = made_up(task)
-        report(f"{task} (the true rule: {best:.3f})", metric, data=data)
+    if arguments.survey:
+        report_survey(arguments.survey, arguments.seeds)
+    else:
+        report_made_up(arguments.clients, arguments.seeds)
 
 
 if __name__ == "__main__":
