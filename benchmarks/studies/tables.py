@@ -7,22 +7,28 @@ python benchmarks/studies/tables.py --survey nlswork.csv
 
 import argparse
 import itertools
+import logging
 import statistics
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import dp_accounting
 import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 import tff_adaptive
 from tff_adaptive.cli import startup
+from tff_adaptive.data.classes import TooFewUnits
 
-# Each kind's rows for a client, its columns that say nothing, and its classes, if it has any.
-KINDS = {"price": (12, 0, 0), "claims": (1, 0, 0), "rare": (3, 0, 2), "grades": (1, 20, 4)}
+# Each kind's rows for a client, its columns that say nothing, and its task.
+KINDS = {
+    "price": (12, 0, "regression"),
+    "claims": (1, 0, "regression"),
+    "rare": (3, 0, "classification"),
+    "grades": (1, 20, "classification"),
+}
 CLIENTS, EPSILONS = (20, 60, 200, 1000, 20_000), (0.5, 2.0, 8.0)
 NEW_CLIENTS = 3000
 
@@ -66,8 +72,8 @@ def best_constant(y: np.ndarray, clients: int, new: np.ndarray, epsilon: float) 
 
     The mean is told the labels' range for free.
     """
-    delta = min(1e-5, 0.1 / clients)
-    stddev = dp_accounting.get_sigma_gaussian(epsilon, delta)
+    once = {"population": clients, "clients_per_round": clients, "rounds": 1}
+    stddev = tff_adaptive.PrivacyPlan(**once, epsilon=epsilon).noise_multiplier
     rng = np.random.default_rng(0)
     if y.dtype.kind == "U":
         classes = np.unique(new)
@@ -84,18 +90,13 @@ def compared(kind: str, clients: int, epsilon: float, seed: int) -> tuple[float,
     """Returns the scores of a run and of the best constant on new clients, or None if refused."""
     rng = np.random.default_rng([seed, clients, list(KINDS).index(kind)])
     (x, y), (new_x, new_y) = made_up(kind, clients, rng), made_up(kind, NEW_CLIENTS, rng)
-    rows, _, classes = KINDS[kind]
+    rows, _, task = KINDS[kind]
     ids = np.arange(len(y)) // rows if rows > 1 else None
-    task: dict[str, Any] = {"task": "regression"}
-    if classes:
-        task = {"class_names": [str(number) for number in range(classes)]}
-    data = tff_adaptive.Population.from_arrays(x, y, ids, **task)
+    data = tff_adaptive.Population.from_arrays(x, y, ids, task=task)
     with tempfile.TemporaryDirectory() as folder:
         try:
             run(folder, data=data, epsilon=epsilon, seed=seed)
-        except ValueError as error:
-            if "scale of" not in str(error):
-                raise
+        except TooFewUnits:
             return None
         predicted = tff_adaptive.predict(folder, new_x)["prediction"]
     return score(predicted, new_y), best_constant(y, clients, new_y, epsilon)
@@ -109,7 +110,7 @@ def report_made_up(populations: list[int], seeds: list[int]) -> None:
     worst = {"R²": -np.inf, "accuracy": -np.inf}
     for clients, epsilon, kind in itertools.product(populations, EPSILONS, KINDS):
         found = [compared(kind, clients, epsilon, seed) for seed in seeds]
-        metric, ran = "accuracy" if KINDS[kind][2] else "R²", [each for each in found if each]
+        metric, ran = "R²" if "regression" in KINDS[kind] else "accuracy", list(filter(None, found))
         line = f"{kind}, {clients:,} clients, epsilon {epsilon:g}:"
         if ran:
             ours, constant = np.mean(ran, axis=0)
@@ -141,6 +142,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     arguments = parser.parse_args()
     startup.prepare()
+    logging.getLogger("tff_adaptive").setLevel(logging.ERROR)
     if arguments.survey:
         report_survey(arguments.survey, arguments.seeds)
     else:

@@ -5,6 +5,7 @@ import pytest
 from tff_adaptive.config import defaults
 from tff_adaptive.config.config import Config
 from tff_adaptive.config.presets import PRESETS
+from tff_adaptive.data.source import Outline
 
 TABLE = {"model": "additive", "task": "regression"}
 NETWORK = {"model": "own.py:build", "has_images": True}
@@ -13,9 +14,10 @@ NETWORK = {"model": "own.py:build", "has_images": True}
 def settled(
     flags, model="mlp", task="classification", has_images=False, units=3000, weights=50, noise=1e-3
 ):
-    config = defaults.for_population(Config.from_flags(flags), model, task, units, has_images)
+    outline = Outline(units, units, task, 5, (), has_images, False, rows_are_clients=False)
+    config = defaults.for_population(Config.from_flags(flags), model, outline)
     rounds = config.run.rounds or 100
-    return defaults.for_model(config, model, task, has_images, weights, rounds, noise).flags()
+    return defaults.for_model(config, model, task, weights, rounds, noise).flags()
 
 
 def noise_on_a_weight(flags, noise, clip="clip_norm"):
@@ -48,6 +50,14 @@ def test_a_tables_rounds_and_cohort_grow_with_the_population_and_the_budget():
     found = [settled({"epsilon": epsilon}, **TABLE, units=units) for units, epsilon in runs]
     sizes = [(flags["rounds"], flags["clients_per_round"]) for flags in found]
     assert sizes == [(20, 40), (70, 150), (100, 290), (100, 300)]
+
+
+@pytest.mark.parametrize(("model", "cohort"), [("mlp", 1000), ("additive", 300)])
+@pytest.mark.parametrize("flags", [{}, {"noise_multiplier": 0}])
+def test_a_round_takes_more_clients_where_each_is_one_row(flags, model, cohort):
+    outline = Outline(60_000, 60_000, "classification", 5, (), False, False, rows_are_clients=True)
+    config = defaults.for_population(Config.from_flags(flags), model, outline)
+    assert config.run.clients_per_round == cohort
 
 
 @pytest.mark.parametrize("kind", [TABLE, NETWORK, {}])

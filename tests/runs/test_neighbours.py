@@ -116,6 +116,7 @@ def check(kind, seeds, tmp_path, monkeypatch):
         if self.purpose[-1] in ("names", "keys", "categories") or not 0 < deviation < math.inf:
             return total if deviation < math.inf else answer
         before, answer = answers.setdefault(self.purpose, (total, answer))
+        assert total.shape == before.shape
         moves.append(np.sum((total - before) ** 2) / self.stddev**2)
         return answer
 

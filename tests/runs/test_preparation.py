@@ -126,9 +126,27 @@ def test_scales_are_found_with_no_ranges():
     assert town.categories == ("Leeds", "York")
 
 
+@pytest.mark.parametrize("stddev", [0.0, 2.0])
+def test_scales_are_those_of_the_values_whatever_their_size_or_shape(stddev):
+    z = np.random.default_rng(0).normal(size=1000)
+    columns = [z, 1.7e9 + 3e6 * z, -3e-9 + 1e-9 * z, 1.0 * (z > 0.7), np.round(3 + z).clip(1, 5)]
+    columns.append(np.where(np.arange(1000) % 2, np.nan, np.exp(9 + z / 2)))
+    found = scales.estimate(columns, np.arange(1000), release(stddev), 1000)
+    for scale, values in zip(found, columns, strict=True):
+        assert abs(scale.centre - np.nanmean(values)) < 0.15 * np.nanstd(values)
+        assert scale.spread == pytest.approx(np.nanstd(values), rel=0.4 if stddev else 0.05)
+
+
 def test_a_column_that_the_noise_hides_has_no_scale():
-    rare = np.r_[1e6, np.zeros(299)]
-    assert scales.estimate([rare], np.arange(300), [1], release(5.0)) == [None]
+    rare = np.r_[1e6, np.full(299, np.nan)]
+    assert scales.estimate([rare], np.arange(300), release(5.0), 300) == [None]
+
+
+def test_many_classes_of_few_rows_each_are_all_found():
+    labels = [f"intent {i}" for i in range(77) for _ in range(60 + 2 * i)]
+    x = np.zeros((len(labels), 2))
+    flags = {"task": "classification", "epsilon": 8.0, "feature_scaling": "none"}
+    assert set(prepare((x, labels), **flags).schema.classes) == set(labels)
 
 
 def test_inputs_by_hand():

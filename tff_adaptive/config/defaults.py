@@ -1,14 +1,15 @@
 """The defaults that follow the noise. docs/defaults.md gives the argument for each rule.
 
 `for_population` settles all that the accounting depends on, from the settings and the population's
-size. `for_model` then sets the clip norm and the server's rate, which cost no privacy, and so may
-depend on a model whose size comes from a noised result.
+size. `for_model` then sets the clip norm and the learning rates, which cost no privacy, and so may
+depend on a model whose kind and size come from a noised result.
 """
 
 import math
 from typing import Any
 
 from tff_adaptive.config.config import DEFAULT_COHORT, DEFAULT_ROUNDS, Config
+from tff_adaptive.data.source import Outline
 from tff_adaptive.learning.settings import PLAIN
 from tff_adaptive.models.settings import (
     AUTO,
@@ -29,6 +30,8 @@ _STEP_SIZES = frozenset({"clipping", "clip_norm", "server_optimizer", "server_le
 # AdaBound without momentum, whose bounds close at once, takes the steps of SGD at its final rate.
 _AS_SGD = {"client_momentum": 0.0, "gamma": 1.0}
 
+# Where each row is a client, a run should see each row about twice.
+_ROWS_SAMPLED, _COHORT_OF_ROWS = 0.02, (DEFAULT_COHORT, 1000)
 _TABLE_ROUNDS, _TABLE_COHORT = (20, DEFAULT_ROUNDS), (DEFAULT_COHORT, 300)
 # Adam moves every weight by its rate, which makes about this many times SGD's step.
 _ADAM_GAIN = 5
@@ -50,27 +53,30 @@ _USUAL_NOISE = 0.09
 _MOST_NOISE_ON_A_WEIGHT = 0.35
 
 
-def for_population(config: Config, model: str, task: str, units: int, has_images: bool) -> Config:
+def for_population(config: Config, model: str, outline: Outline) -> Config:
     """Returns a new run's settings, with those that suit its population. `model` is a `--model`."""
+    task, units, cohort = outline.task, outline.clients, DEFAULT_COHORT
+    if outline.rows_are_clients and not config.run.preset:
+        cohort = int(_within(round(_ROWS_SAMPLED * units, -1), *_COHORT_OF_ROWS))
     config = config.with_defaults(
-        clients_per_round=min(DEFAULT_COHORT, units),
+        clients_per_round=min(cohort, units),
         clip_norm=min(config.privacy.clip_norm, config.privacy.max_clip_norm),
     )
     if model == FOR_TABLES:
-        return _for_table(config, task, units)
+        return _table_sizes(config, units)
     is_ngram = model in ("ngram", "large_ngram") or (
         model == AUTO and not config.model.initial_model
     )
     if is_ngram and TARGETS[task] is Target.NEXT_TOKEN and config.privacy.is_private:
         return _for_ngrams(config)
-    if _is_new_network(config, model, task, has_images):
+    if outline.has_images and TARGETS[task] is Target.CLASS and _is_new_network(config, model):
         config = config.with_defaults(**_AS_SGD, **_NEW_NETWORK, clipping="fixed")
         return _with_correlated_noise(config, units)
     return config
 
 
 def for_model(
-    config: Config, model: str, task: str, has_images: bool, weights: int, rounds: int, noise: float
+    config: Config, model: str, task: str, weights: int, rounds: int, noise: float
 ) -> Config:
     """Returns a new run's settings, with the clip norm and the server's rate that suit its noise.
 
@@ -83,8 +89,8 @@ def for_model(
         return config
     total = rounds * noise
     if model == FOR_TABLES:
-        config = _table_steps(config, task, weights, rounds, noise)
-    elif _is_new_network(config, model, task, has_images):
+        config = _table_steps(_table_clients(config, task), task, weights, rounds, noise)
+    elif _NEW_NETWORK.items() <= config.suited.items():
         step = _IMAGE_STEP * math.sqrt(min(1, _SMALL_NETWORK / weights))
         step *= _USUAL_NOISE / max(total, _USUAL_NOISE)
         config = _with_server_rate(config, step / config.privacy.clip_norm)
@@ -104,7 +110,7 @@ def for_model(
     )
 
 
-def _for_table(config: Config, task: str, units: int) -> Config:
+def _table_sizes(config: Config, units: int) -> Config:
     if budget := config.privacy.budget:
         # The population over the noise of one release that spends the budget, by the zCDP bound.
         log = -math.log(config.privacy.delta_for(units))
@@ -113,6 +119,13 @@ def _for_table(config: Config, task: str, units: int) -> Config:
         # From a noise multiplier of about 2, a larger cohort only costs time.
         cohort = int(_within(round(2 * clarity / math.sqrt(rounds), -1), *_TABLE_COHORT))
         config = config.with_defaults(rounds=rounds, clients_per_round=min(cohort, units))
+    else:
+        cohort = min(config.run.clients_per_round or units, _TABLE_COHORT[1])
+        config = config.with_defaults(clients_per_round=cohort)
+    return config
+
+
+def _table_clients(config: Config, task: str) -> Config:
     if _LOCAL_TRAINING.isdisjoint(config.given):
         config = config.with_defaults(**_AS_SGD, batch_size=0)
     rate, client = _table_rate(task), config.client
@@ -150,7 +163,7 @@ def _table_steps(config: Config, task: str, weights: int, rounds: int, noise: fl
 
 def table_clip_norm(task: str, weights: int, noise: float) -> float:
     """Returns the clip norm for a gradient of `additive`. The arguments are `for_model`'s."""
-    for_values = task == "regression"
+    for_values = TARGETS[task] is Target.NUMBERS
     norm = math.sqrt(SQUARED_NORM_FOR_VALUES if for_values else SQUARED_NORM_FOR_LOGITS)
     # The error in an output from which on an example is clipped. A small one wastes no noise on
     # updates that are shorter than the clip norm, and a large one fits means instead of medians.
@@ -160,11 +173,8 @@ def table_clip_norm(task: str, weights: int, noise: float) -> float:
 
 def _table_rate(task: str) -> float:
     """Returns a client's rate that is stable for any table. Squared error curves the most."""
-    return (
-        0.75 / SQUARED_NORM_FOR_VALUES
-        if TARGETS[task] is Target.NUMBERS
-        else 3 / SQUARED_NORM_FOR_LOGITS
-    )
+    for_values = TARGETS[task] is Target.NUMBERS
+    return 0.75 / SQUARED_NORM_FOR_VALUES if for_values else 3 / SQUARED_NORM_FOR_LOGITS
 
 
 def _for_ngrams(config: Config) -> Config:
@@ -179,12 +189,12 @@ def _for_ngrams(config: Config) -> Config:
     return config.with_defaults(**defaults)
 
 
-def _is_new_network(config: Config, model: str, task: str, has_images: bool) -> bool:
-    """Whether a user's own classifier of images starts from scratch, with no rates chosen."""
+def _is_new_network(config: Config, model: str) -> bool:
+    """Whether a user's own model starts from scratch, with no rates chosen."""
     is_own = model not in (AUTO, *BUILT_IN) and not config.model.initial_model
     chosen = (_LOCAL_TRAINING | _ADAPTIVE_CLIPPING | _STEP_SIZES) & config.given.keys()
     is_open = not (chosen or config.run.preset or config.model.model.startswith("hf:"))
-    return has_images and is_own and is_open and TARGETS[task] is Target.CLASS
+    return is_own and is_open
 
 
 def _with_correlated_noise(config: Config, units: int) -> Config:

@@ -52,4 +52,4 @@ def _suited_to_data(config: Config, outline: Outline) -> Config:
         model = earlier.model
     if config.data.has_silos:
         return silo_defaults.for_population(config, model, outline)
-    return defaults.for_population(config, model, outline.task, outline.clients, outline.has_images)
+    return defaults.for_population(config, model, outline)

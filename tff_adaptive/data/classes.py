@@ -34,7 +34,7 @@ _BINARY, _NUMBER, _OTHER = range(3)
 
 
 class TooFewUnits(UserError):
-    """The classes could not be released."""
+    """The classes, or the scale of a target, could not be released."""
 
 
 def declared(settings: DataSettings) -> tuple[str, ...]:

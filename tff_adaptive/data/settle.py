@@ -27,6 +27,9 @@ _NOMINAL_COLUMNS = 20
 _NOISE = {"splits": 1 / 40, "inputs": 1 / 25, "keys": 1 / 50, "classes": 1 / 150}
 _MOST = {"splits": 0.03, "inputs": 0.08, "keys": 0.15, "classes": 0.2}
 _LEAST = 0.001
+# A class comes out only if several times the noise in units have it, and there may be hundreds. So
+# the classes also want at most this noise, in units or as a share of them, for this share at most.
+_NOISE_FOR_NAMES, _RELATIVE_NOISE_FOR_NAMES, _MOST_FOR_NAMES = 4, 1 / 5000, 0.04
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,6 +105,12 @@ class Given:
                 found[name] = float(
                     np.clip(count * (noise / _NOISE[name]) ** 2, _LEAST, _MOST[name])
                 )
+        # Clients that hold arrays have many labels each, and so share even the rare ones.
+        has_many = self.rows.is_packed and self.rows.clients and not self.settings.has_silos
+        if "classes" in found and not has_many:
+            wanted = max(_NOISE_FOR_NAMES, _RELATIVE_NOISE_FOR_NAMES * len(self.units))
+            for_names = min((whole_noise / wanted) ** 2, _MOST_FOR_NAMES)
+            found["classes"] = max(found["classes"], for_names)
         return found
 
 

@@ -9,10 +9,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tff_adaptive.config.config import DEFAULT_ROUNDS
+from tff_adaptive.data.preprocessing import fitting
 from tff_adaptive.models.settings import ADDITIVE
 from tff_adaptive.privacy.accumulated import noise_to_signal
 from tff_adaptive.runs import noise_check
 from tff_adaptive.runs.setup import Setup
+from tff_adaptive.tables.names import listed
 
 Lines = Sequence[Mapping[str, Any]]
 # The least R² that counts as learning something.
@@ -57,7 +59,7 @@ def explanation(setup: Setup, summary: Mapping[str, Any], lines: Lines) -> list[
             f"of the rarer class. It does rank examples (AUC {summary['test_auc']:.2f}), so use "
             "its probabilities with a lower threshold in place of its predicted class."
         ]
-    causes = _diverged, _noise, _died_out, _too_short
+    causes = _diverged, _noise, _ignored_columns, _died_out, _too_short
     cause = next(filter(None, (each(setup, lines) for each in causes)), None) or _no_signal(setup)
     return [f"Warning: the model is no better than the baseline. {cause}"]
 
@@ -89,10 +91,22 @@ def _noise(setup: Setup, lines: Lines) -> str | None:
         return None
     remedies = noise_check.remedies(plan, ratio / quiet)
     remedies.append("fewer columns (--ignore_columns)" if is_table else "a smaller model")
+    schema, also = setup.prepared.schema, ""
+    if ignored := fitting.hidden(schema):
+        also = f" It also hid the scales or categories of {len(ignored)} of the columns."
     return (
         f"The likely cause is the noise that hides one of only {plan.units:,} "
-        f"{'units' if plan.silos else 'clients'}, on {weights:,} weights. "
+        f"{'units' if plan.silos else 'clients'}.{also} "
         f"Use {', or '.join(remedies)}."
+    )
+
+
+def _ignored_columns(setup: Setup, lines: Lines) -> str | None:
+    if not (names := fitting.hidden(setup.prepared.schema)):
+        return None
+    return (
+        f"It ignores {listed(names)}, where too few units have values for a scale or categories to "
+        f"be found privately. {fitting.DECLARE_SCALES}"
     )
 
 

@@ -29,7 +29,7 @@ from tff_adaptive.problems import warn
 from tff_adaptive.tables.names import listed
 from tff_adaptive.targets import Target
 
-_SHARE_OF_DELTA, _MOST_OF_BUDGET = 0.1, 0.55
+_SHARE_OF_DELTA, _MOST_OF_BUDGET = 0.1, 0.8
 # Without a budget, the share is one of what the noise would spend in this many rounds.
 _NOMINAL_ROUNDS, _LARGEST_EPSILON = 100, 100.0
 _DECLARE = "Declare what is public with --schema=FILE, after `dataset.py schema DATA FILE`."
@@ -291,7 +291,7 @@ def _untrusted(config: Config, schema: Schema | None, unknowns: fitting.Unknowns
     advice = [f"list the categories of {names} with --categories or --schema"] * bool(names)
     advice += [
         "give --feature_scaling=none, with public constants in --feature_offset and --feature_scale"
-    ] * bool(unknowns.weights)
+    ] * bool(unknowns.has_scales)
     return UserError(
         f"--noise_at={config.privacy.noise_at} does not trust the server, which would have to add "
         f"the noise to what is learned from the table. Instead, {', and '.join(advice)}."

@@ -171,9 +171,7 @@ def set_up(config: Config, source: Source, code: Code, record: Record | None) ->
             steps = rounds * config.client.steps_per_round
             config = silo_defaults.for_model(config, start.spec, weights, steps, noise)
         else:
-            config = defaults.for_model(
-                config, start.spec, task.name, population.has_images, weights, rounds, noise
-            )
+            config = defaults.for_model(config, start.spec, task.name, weights, rounds, noise)
         # Only the clip norm changes in the plan, and the accounting is remembered.
         schedule = make_schedule(config, population, uploaded, download, record, prepared.charge)
     plan = schedule.plan

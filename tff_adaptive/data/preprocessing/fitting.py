@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from tff_adaptive.data import naming
+from tff_adaptive.data.classes import TooFewUnits
 from tff_adaptive.data.features import category_name
 from tff_adaptive.data.population import Population
 from tff_adaptive.data.preprocessing import scales
@@ -19,15 +20,28 @@ from tff_adaptive.targets import Target
 
 # A scaled value is cut off this many spreads from the centre.
 LIMIT = 5.0
+# The spread of a column whose scale the noise hid. Each of its values becomes 0.
+HIDDEN = 1e30
 # A unit names at most this many categories of a column: its own commonest.
-PER_UNIT = 16
-# Each category is an input of the model, and adds to the noise that training must overcome.
-MOST_PER_COLUMN = 200
-# Scales come out well once a column's noise is this small beside the number of units.
-_NOISE_PER_UNIT = 1 / 80
+PER_UNIT = 64
+# Each category is an input of the model, and takes memory in every row.
+MOST_PER_COLUMN = 500
+# By `scales.clarity_of`, a column's scale is a guess below the first of these, seldom wrong from
+# the second, and exact enough for a column that is mostly 0 from the third.
+_LEAST_CLARITY, _FAIR_CLARITY, _GOOD_CLARITY = 7, 16, 80
+# A wrong scale spoils one feature of many, but all of a target.
+_LEAST_FOR_TARGETS, _FAIR_FOR_TARGETS = 12, 30
+# Shares of the budget: the least for a part, the most for what is only better with more, and the
+# most for scales that need it. Classes leave more to the rounds, which must find their balance.
+_LEAST_SHARE, _USUAL_SHARE, _MOST_WITH_CLASSES, _MOST_WITH_TARGETS = 0.02, 0.2, 0.4, 0.75
 # The threshold should let through a category that about this share of the units have.
 _RAREST = 0.03
-_SHARES_FOR_SCALES, _SHARES_FOR_CATEGORIES = (0.03, 0.3), (0.02, 0.2)
+# With this much clarity for each column, training can spare half of the budget for rarer ones.
+_AMPLE = 400
+DECLARE_SCALES = (
+    "Public values cost nothing: write a file with `dataset.py schema DATA FILE`, add each "
+    "column's typical `centre` and `spread`, and give --schema=FILE."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,23 +78,28 @@ class Unknowns:
         return not (self.scaled or self.categorical or self.targets)
 
     @property
-    def weights(self) -> list[float]:
-        """A wrong scale spoils one feature of many, but all of a target."""
-        return [1.0] * len(self.scaled) + [max(2, len(self.scaled) / 6)] * self.targets
+    def has_scales(self) -> bool:
+        return bool(self.scaled or self.targets)
 
     def shares(self, whole_noise: float, units: int) -> tuple[float, float]:
         """Returns the shares of the budget for scales and for categories.
 
-        `whole_noise` is the deviation on a total of one release that would spend all of it.
+        `whole_noise` is the deviation on a total of one release that would spend all of it. A part
+        that even its largest share could not pay for gets the least.
         """
-        for_scales = sum(self.weights) * (whole_noise / (_NOISE_PER_UNIT * units)) ** 2
+        clarity, features = scales.clarity_of(1, whole_noise, units), len(self.scaled)
+        most = _MOST_WITH_TARGETS if self.targets else _MOST_WITH_CLASSES
+        features *= features * (_LEAST_CLARITY / clarity) ** 2 < most
+        good = (features + 2 * self.targets) * (_GOOD_CLARITY / clarity) ** 2
+        fair = (features * _FAIR_CLARITY**2 + self.targets * _FAIR_FOR_TARGETS**2) / clarity**2
+        for_scales = max(_LEAST_SHARE, min(good, _USUAL_SHARE), min(fair, most))
+
         # The threshold is about 5.5 standard deviations, and a unit has a few of each column's.
-        total = _RAREST * units / math.sqrt(3 * len(self.categorical) or 1)
-        for_categories = (5.5 * whole_noise / total) ** 2
-        return (
-            float(np.clip(for_scales, *_SHARES_FOR_SCALES)) * bool(self.weights),
-            float(np.clip(for_categories, *_SHARES_FOR_CATEGORIES)) * bool(self.categorical),
-        )
+        for_all = 3 * len(self.categorical) * (5.5 / clarity) ** 2
+        usual = min(for_all / _RAREST**2, _USUAL_SHARE) * (for_all < _USUAL_SHARE)
+        spare = 0.5 * min(1, clarity / max(features, len(self.categorical), 1) / _AMPLE)
+        for_categories = max(_LEAST_SHARE, usual, spare)
+        return for_scales * self.has_scales, for_categories * bool(self.categorical)
 
 
 def with_flags(
@@ -127,33 +146,61 @@ def with_scales(
     schema: Schema, unknowns: Unknowns, population: Population, release: Release
 ) -> tuple[Schema, list[str]]:
     """Returns the schema with the unknown scales, and sentences on them."""
-    if not unknowns.weights:
+    if not unknowns.has_scales:
         return schema, []
-    train, columns = population.train, list(schema.columns)
-    values = [train.x[:, i] for i in unknowns.scaled]
-    values += [train.y[:, i] for i in range(unknowns.targets)]
-    found = scales.estimate(values, owners(population)[0], unknowns.weights, release)
-    names = [*(columns[i].name for i in unknowns.scaled), *schema.classes[: unknowns.targets]]
-    used = [each or scales.Scale() for each in found]
-    for i, each in zip(unknowns.scaled, used, strict=False):
-        columns[i] = dataclasses.replace(columns[i], **vars(each), limit=LIMIT)
-    if targets := used[len(unknowns.scaled) :]:
-        offset, scale = zip(*map(dataclasses.astuple, targets), strict=True)
-        schema = dataclasses.replace(schema, target_offset=offset, target_scale=scale)
-    hidden = [name for name, each in zip(names, found, strict=True) if not each]
-    return dataclasses.replace(schema, columns=tuple(columns)), _scale_notes(unknowns, hidden)
-
-
-def _scale_notes(unknowns: Unknowns, hidden: list[str]) -> list[str]:
-    what = " and ".join(["features"] * bool(unknowns.scaled) + ["targets"] * bool(unknowns.targets))
+    (of_row, units), count = owners(population), len(unknowns.scaled)
+    left, targets = 1.0, unknowns.targets
+    if targets:
+        schema, left = _with_target_scales(schema, count, population, release)
+    found: list[scales.Scale | None] = [None] * count
+    if count and _clarity(count, left, release, len(units)) >= _LEAST_CLARITY:
+        values = [population.train.x[:, i] for i in unknowns.scaled]
+        found = scales.estimate(values, of_row, release.part("features", left), len(units))
+    columns = list(schema.columns)
+    for i, each in zip(unknowns.scaled, found, strict=True):
+        own = each or scales.Scale(spread=HIDDEN)
+        columns[i] = dataclasses.replace(columns[i], **vars(own), limit=LIMIT)
+    schema = dataclasses.replace(schema, columns=tuple(columns))
+    what = " and ".join(["features"] * any(found) + ["targets"] * bool(targets))
     notes = [f"The {what} were centred and scaled by estimates from the training split."]
-    if hidden:
-        notes.append(
-            f"The noise hid the scale of {listed(hidden)}, so these stay unscaled, and features "
-            f"among them are cut off at {LIMIT:g}. If their values are far from 1, give public "
-            "constants (--feature_scale, --target_scale) or raise --preprocessing_share."
-        )
-    return notes
+    missing = [column.name for column in columns if column.spread == HIDDEN]
+    lost = f"No scale was found for {listed(missing)}, which the model therefore ignores."
+    if not all(found):
+        warn(f"{lost} Too few units have values for this budget. {DECLARE_SCALES}")
+    return schema, notes * bool(what) + [lost] * (not all(found))
+
+
+def _with_target_scales(
+    schema: Schema, features: int, population: Population, release: Release
+) -> tuple[Schema, float]:
+    """Also returns the share of the release that is left for so many features."""
+    (of_row, units), values = owners(population), list(population.train.y.T)
+    clarity = _clarity(len(values), 1, release, len(units))
+    share = max((_FAIR_FOR_TARGETS / clarity) ** 2, 2 * len(values) / (2 * len(values) + features))
+    if share >= 1 or _clarity(features, 1 - share, release, len(units)) < _LEAST_CLARITY:
+        share = 1.0
+    # A target that is mostly 0 may need more than its share, at the features' cost.
+    attempts, left = [share, 0.8 * (1 - share)][: 1 + (share < 0.4)], 1.0
+    for number, share in enumerate(attempts if clarity >= _LEAST_FOR_TARGETS else ()):
+        part, left = release.part(f"targets {number}", share), left - share
+        found = scales.estimate(values, of_row, part, len(units), strict=True)
+        if len(known := [dataclasses.astuple(each) for each in found if each]) == len(values):
+            offset, scale = zip(*known, strict=True)
+            return dataclasses.replace(schema, target_offset=offset, target_scale=scale), left
+    raise TooFewUnits(
+        f"Among {len(units):,} units, the noise at this budget hides the scale of "
+        f"{listed(schema.classes)}. Give a typical value and spread that are public, with "
+        "--target_offset and --target_scale, or raise --epsilon."
+    )
+
+
+def _clarity(columns: int, share: float, release: Release, units: int) -> float:
+    return scales.clarity_of(columns, release.deviation, units) * math.sqrt(share)
+
+
+def hidden(schema: Schema) -> list[str]:
+    """Returns the columns that the model ignores, for want of a scale or categories."""
+    return [c.name for c in schema.columns if c.spread == HIDDEN or c.categories == ()]
 
 
 def with_categories(

@@ -44,7 +44,7 @@ class PreprocessingSettings(Settings):
     preprocessing_share: float | None = setting(
         None,
         "The share of the privacy budget for private scaling and categories. By default it is from "
-        "2% to 50%, and grows with more columns, fewer clients and a smaller epsilon.",
+        "2% to 80%, by the columns, the population and epsilon.",
         at_least=1e-4,
         at_most=0.9,
         needs=[not_with("noise_multiplier", 0)],
