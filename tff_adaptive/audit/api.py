@@ -23,7 +23,7 @@ RESULTS, WORDS, PLOT = "audit.json", "audit.md", "audit.png"
 # Comparing every round with every other takes the cube of their number.
 _MOST_ROUNDS = 5000
 _NOT_USED = dict.fromkeys(
-    ("eval_every", "eval_examples", "checkpoint_seconds", "metrics"),
+    ("eval_every", "eval_examples", "checkpoint_seconds", "metrics", "train_alone"),
     "in an audit, which neither evaluates nor saves its model",
 )
 
@@ -49,13 +49,14 @@ def audit(
     with contextlib.ExitStack() as stack:
         path = _claimed_folder(config.run.output_dir, stack)
         config, source = resolve(with_flags_of(data, given), loader(load_source, data))
-        canaries = settings.canaries_among(source.outline.clients, config.privacy)
+        canaries = settings.canaries_among(source.outline.units, config.privacy)
 
         # TensorFlow takes seconds to load, so every mistake that can be is caught above.
         from tff_adaptive.audit import plot, report
         from tff_adaptive.audit.canaries import instrumented, with_canaries
         from tff_adaptive.audit.results import examine
         from tff_adaptive.audit.run import observe
+        from tff_adaptive.audit.silos import PlantedRecords
         from tff_adaptive.runs import messages, setup
         from tff_adaptive.runtime.process import configure_tensorflow
 
@@ -65,14 +66,19 @@ def audit(
             more_clients=functools.partial(with_canaries, count=canaries),
             instrument=functools.partial(instrumented, config),
         )
+        records = PlantedRecords(canaries, config.client.steps_per_round)
+        code = records.code(**objects) if config.data.has_silos else code
         ready = setup.set_up(config, source, code, None)
         for line in messages.unused_flags(ready, flags if typed is None else typed, _NOT_USED):
             console.say(line)
         plan = ready.schedule.plan
-        _check_rounds(plan.rounds)
+        _check_rounds(plan.rounds * plan.steps_per_round)
         console.say(report.introduction(plan, canaries))
         store = stack.enter_context(tempfile.TemporaryFile(dir=path))
-        seen = observe(ready, canaries, store, console)
+        if plan.silos:
+            seen = records.observe(ready, store, console)
+        else:
+            seen = observe(ready, canaries, store, console)
         rng = generator(derive_key(ready.secret, ready.record.scope, "absent canaries"))
         results, every_round, final_model = examine(plan, seen, rng)
 
@@ -88,8 +94,8 @@ def audit(
 def _check_rounds(rounds: int) -> None:
     if rounds > _MOST_ROUNDS:
         raise UserError(
-            f"An audit takes at most {_MOST_ROUNDS} rounds, not {rounds}. Lower --rounds or "
-            "--megabytes."
+            f"An audit takes at most {_MOST_ROUNDS} rounds, or steps of a silo, not {rounds}. "
+            "Lower --rounds or --megabytes."
         )
 
 

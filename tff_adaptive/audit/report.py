@@ -21,6 +21,11 @@ def introduction(plan: PrivacyPlan, canaries: int) -> str:
         f"Auditing {plan.rounds} rounds of {plan.clients_per_round} clients, sampled from "
         f"{plan.population - canaries:,} real ones and {canaries:,} canaries."
     )
+    if plan.silos:
+        line = (
+            f"Auditing {counted(plan.rounds * plan.steps_per_round, 'step')}, with {canaries:,} "
+            f"canary records in the smallest of {counted(plan.population, 'silo')}."
+        )
     return "\n".join([*opening_lines(plan), line])
 
 
@@ -29,8 +34,17 @@ def in_words(plan: PrivacyPlan, results: Results) -> str:
     canaries = results["canaries"]
     method = (
         f"{canaries:,} canaries joined {plan.population - canaries:,} real clients, and the claim "
-        "is for that larger population. Each sent its own random direction whenever it took "
-        f"part. A quarter of them tuned the attack and chose its threshold; the other "
+        "is for that larger population. Each sent its own random direction whenever it took part."
+    )
+    if plan.silos:
+        method = (
+            f"{canaries:,} canary records joined the {results['silo_units'] - canaries:,} real "
+            "units of the smallest silo, and the claim is for that silo, so enlarged. Each had its "
+            "own random direction as its gradient whenever it was sampled. The adversary who sees "
+            "every round is shown the noised gradient of each step."
+        )
+    method += (
+        " A quarter of the canaries tuned the attack and chose its threshold; the other "
         f"{results['scored_canaries']:,} were scored against {results['absent_canaries']:,} "
         f"directions that took no part. {_schedule(plan)}"
     )
@@ -79,6 +93,8 @@ def _verdict(plan: PrivacyPlan, results: Results) -> str:
         )
     if "participation" in failed:
         faults.append("A client took part sooner or more often than the plan allows.")
+    if "clipping" in failed:
+        faults.append("A real unit's gradient was longer than the clip norm after clipping.")
     if "noise" in failed:
         faults.append(
             f"The rounds hold at most {results['energy_over_noise']:.1%} of the variance that the "
@@ -116,12 +132,13 @@ def _short(epsilon: float) -> str:
 
 def _limits(plan: PrivacyPlan, results: Results) -> list[str]:
     ceiling, weights = results["largest_possible_lower_bound"], results["trainable_weights"]
-    limits = []
+    limits, releases = [], plan.rounds * plan.steps_per_round
     if (results["claimed_epsilon"] or ceiling) >= ceiling:
         limits.append(f"This audit's lower bound cannot pass {ceiling:g}, however much leaks.")
-    if weights < max(_FEW_WEIGHTS, _WEIGHTS_PER_ROUND * plan.rounds):
+    if weights < max(_FEW_WEIGHTS, _WEIGHTS_PER_ROUND * releases):
         limits.append(
-            f"The model has only {weights:,} trainable weights for {plan.rounds} rounds, so random "
+            f"The model has only {weights:,} trainable weights for {releases} "
+            f"{'steps' if plan.silos else 'rounds'}, so random "
             "directions overlap. The bound stays valid but is weak, and the estimate is rough."
         )
     room = plan.largest_cohort * plan.sampler.pattern(plan.rounds).separation
@@ -140,7 +157,14 @@ def _limits(plan: PrivacyPlan, results: Results) -> list[str]:
             "noise. The rest, mostly other clients' updates, hides canaries from this attack but "
             "not from an adversary who knows those clients, so both values understate the leak."
         )
-    if plan.trust.noise_is_local:
+    if plan.silos and plan.preprocessing_noise_multiplier:
+        limits.append(
+            "The claim includes the release of the schema and the scales, in which canaries take "
+            "no part, so expect values below the claim."
+        )
+    if plan.silos_per_unit > 1:
+        limits.append("The claim is for a person in several silos, and a canary is in one.")
+    if plan.trust.noise_is_local and not plan.silos:
         limits.append(
             "The claim is against a server that reads each client's message. The audit sees only "
             "their sum, with everyone's noise, so expect values far below the claim."

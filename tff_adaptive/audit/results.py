@@ -26,6 +26,10 @@ def examine(
     opportunities = max(schedule.opportunities, 1)
     reports = max(plan.clients_per_round * plan.report_chance, 1)
     reporting = min(reports, plan.quorum or reports) / plan.clients_per_round
+    claim = plan.epsilon_after(plan.rounds)
+    if seen.silo is not None:
+        rate = plan.silos[seen.silo].sampling_rate
+        claim = plan.epsilon_of_silo(seen.silo, plan.rounds)
     every_round = attack(
         seen.releases,
         seen.keys,
@@ -37,14 +41,14 @@ def examine(
     )
     final_model = attack(seen.final_change[None], seen.keys, rng, delta=plan.delta)
 
-    claim, energy = plan.epsilon_after(plan.rounds), seen.noise_energy
-    numbers = seen.releases.size
+    energy, numbers = seen.noise_energy, seen.releases.size
     failed = {
         "lower_bound": claim is not None and every_round.lower_bound > claim,
         "final_model_lower_bound": claim is not None and final_model.lower_bound > claim,
         # A fixed-size cohort's count varies less than the binomial, so this serves for both.
         "sampling_rate": stats.binom.sf(seen.sampled - 1, opportunities, rate) < _FALSE_ALARM,
         "participation": not schedule.limits_kept,
+        "clipping": seen.overlong > 0,
         # Updates only add to the length that the noise alone would give.
         "noise": energy is not None
         and stats.chi2.cdf(energy / _LEAST_VARIANCE, numbers) < _FALSE_ALARM,
@@ -72,6 +76,10 @@ def examine(
         "measured_sampling_rate": seen.sampled / opportunities,
         "energy_over_noise": None if energy is None else energy / numbers,
     }
+    if seen.silo is not None:
+        silo = plan.silos[seen.silo]
+        results |= {"noise_multiplier": silo.noise_multiplier, "silo_units": silo.units}
+        results["steps"] = len(seen.releases)
     return results, every_round, final_model
 
 

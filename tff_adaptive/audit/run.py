@@ -7,7 +7,7 @@ from typing import IO
 import numpy as np
 
 from tff_adaptive.audit.canaries import CanaryInputs, flat, release_in
-from tff_adaptive.audit.schedule import CanarySchedule
+from tff_adaptive.audit.schedule import CanarySchedule, EveryStep
 from tff_adaptive.audit.statistics.turns import strategy_matrix
 from tff_adaptive.console import Console
 from tff_adaptive.keys import derive_key
@@ -32,15 +32,19 @@ class Observations:
       sampled, reported: How many times in all a canary was sampled, and reached the sum.
       noise_energy: The sum over rounds of a release's squared length, in units of the variance
         that the plan promises each of its numbers. None without privacy.
+      silo: The one that holds the canaries, if they are records. Each step is then a release.
+      overlong: How many real units' gradients were longer than the clip norm after clipping.
     """
 
     keys: list[np.ndarray]
     releases: np.ndarray
     final_change: np.ndarray
-    schedule: CanarySchedule
+    schedule: CanarySchedule | EveryStep
     sampled: int
     reported: int
     noise_energy: float | None
+    silo: int | None = None
+    overlong: int = 0
 
 
 def observe(ready: Setup, canaries: int, store: IO[bytes], console: Console) -> Observations:

@@ -16,6 +16,16 @@ GROUP_OVER_COHORT = 0.8
 _FATES = ("reported", "late", "failed", "unavailable")
 
 
+@dataclasses.dataclass(frozen=True)
+class EveryStep:
+    """In a silo, every step is a turn of every canary, and the sampling is secret."""
+
+    opportunities: int
+    scripted: bool = False
+    turns: None = None
+    limits_kept: bool = True
+
+
 class CanarySchedule:
     """Selects each round's clients, for a population whose last clients are canaries.
 

@@ -14,7 +14,8 @@ class AuditSettings(Settings):
 
     canaries: int | None = setting(
         None,
-        "How many canary clients join the population. More narrow the estimate, and make the run "
+        "How many canary clients join the population, or canary records the smallest silo. More "
+        "narrow the estimate, and make the run "
         f"less like one without them. By default half the population, from {_FEWEST_BY_DEFAULT} "
         f"to {_MOST_BY_DEFAULT}, and fewer with a --clip_quantile above 0.5.",
         at_least=8,

@@ -18,6 +18,7 @@ class RoundMetrics:
       gradient_norm: In silos, the mean over sampled units, of which `clipped_fraction` is too.
       optimizer: Means over clients of AdaBound's bounds, and of the shares of weights at them.
       scalars: Means over clients of the algorithm's own scalars.
+      watched: What an audit of silos keeps track of.
     """
 
     train_loss: float
@@ -40,6 +41,7 @@ class RoundMetrics:
     clipped_fraction: float | None = None
     optimizer: dict[str, float] = dataclasses.field(default_factory=dict)
     scalars: dict[str, float] = dataclasses.field(default_factory=dict)
+    watched: Any = None
 
     @staticmethod
     def of(
@@ -87,6 +89,7 @@ def _of_silos(setup: Setup, measured: Any) -> dict[str, Any]:
         "gradient_norm": units["gradient_norm"],
         "sampled_units": int(units["sampled"]),
         "non_finite_units": int(units["non_finite"]),
+        "watched": measured["client_work"].get("watched"),
     }
 
 

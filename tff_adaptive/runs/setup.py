@@ -294,7 +294,7 @@ def _process(
     algorithm = recipes.completed(own, client, config.server, schedule.plan.rounds)
     algorithm = dataclasses.replace(algorithm, aggregator=_other_aggregator(config, own))
     if code.instrument is not None:
-        if algorithm.second_sum:
+        if algorithm.second_sum and not schedule.plan.silos:
             raise UserError(
                 f"The audit's canaries cannot stand for the second sum of --algorithm="
                 f"{client.algorithm}. It has the same clip and noise as any other, so audit fedavg."

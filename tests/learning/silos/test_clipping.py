@@ -133,7 +133,7 @@ def test_the_sum_is_that_of_one_unit_at_a_time(case):
     np.testing.assert_allclose(
         found, np.minimum(1, clip_norm / norms) @ each, atol=2e-4 * clip_norm
     )
-    assert tally == pytest.approx((len(each), len(each) - 2, 0, norms.sum()), rel=1e-4)
+    assert tally[:4] == pytest.approx((len(each), len(each) - 2, 0, norms.sum()), rel=1e-4)
 
 
 @pytest.mark.parametrize("value", [3.0, 1e15, 3e38, np.nan])

@@ -42,19 +42,23 @@ class Rows(NamedTuple):
 
 
 class Tally(NamedTuple):
-    """Counts without noise: the units, those clipped and those not finite, and the sum of norms."""
+    """Counts without noise: the units, those clipped and those not finite, and the sum of norms.
+
+    `watched` is whatever the audit keeps track of.
+    """
 
     units: Any = 0.0
     clipped: Any = 0.0
     non_finite: Any = 0.0
     norms: Any = 0.0
+    watched: Any = 0.0
 
     def after(self, norms: tf.Tensor, clip_norm: tf.Tensor) -> "Tally":
         finite = tf.math.is_finite(norms)
         norms = tf.where(finite, norms, 0)
         terms = tf.ones_like(norms), norms > clip_norm, ~finite, norms
         more = (tf.reduce_sum(tf.cast(term, tf.float32)) for term in terms)
-        return Tally(*map(tf.add, self, more))
+        return Tally._make([*map(tf.add, self, more), self.watched])
 
 
 class UnitGradients:

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import tensorflow_federated as tff
 
 from tff_adaptive.learning.feeds import ArrayFeed
 from tff_adaptive.learning.parts import Tensors
+from tff_adaptive.learning.silos.clipping import Tally
 from tff_adaptive.learning.silos.layers import slow_layer
 from tff_adaptive.learning.silos.layerwise import Layerwise
 from tff_adaptive.learning.traced import Trace
@@ -54,6 +55,24 @@ class SiloFeed:
             return silo_input["shuffle_key"], silo_input["model_key"]
         return fresh_key(), fresh_key()
 
-    def finish(self, silo_input: Any, sums: Tensors, *_: Any) -> Tensors:
-        """Returns a step's sum of clipped gradients. The audit adds its canaries' here."""
-        return sums
+    # The audit overrides the rest, to plant its canaries and to see what each step releases.
+
+    def first_tally(self, weights: Tensors) -> Tally:
+        return Tally()
+
+    def planted(self, silo_input: Any) -> Any:
+        """Returns how many units without rows are sampled beside the others, and numbered first."""
+        return 0
+
+    def sum_over(
+        self,
+        silo_input: Any,
+        chosen: tf.Tensor,
+        clipped_sum: Callable[[tf.Tensor, Tally], tuple[Tensors, Tally]],
+        clip_norm: tf.Tensor,
+        tally: Tally,
+    ) -> tuple[Tensors, Tally]:
+        return clipped_sum(chosen, tally)
+
+    def after_noise(self, step: Any, gradient: Tensors, watched: Any) -> Any:
+        return watched

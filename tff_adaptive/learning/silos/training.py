@@ -22,7 +22,6 @@ from tff_adaptive.learning.silos.feed import SiloFeed
 from tff_adaptive.learning.steppers import build_stepper
 from tff_adaptive.privacy import normal
 from tff_adaptive.privacy.draws import PHILOX, Philox
-from tff_adaptive.privacy.graph_keys import split_key
 
 
 class SampledSums:
@@ -58,11 +57,13 @@ class SampledSums:
         clip_norm, self._sent = tf.constant(self._clip_norm, tf.float32), sent
 
         def sums(sampling_key: tf.Tensor, model_key: tf.Tensor, tally: Tally) -> Any:
-            key, spare = split_key(sampling_key, 2)
-            draws = self._draws.uniform(tf.shape(rows.sizes), key)
+            def clipped_sum(chosen: tf.Tensor, tally: Tally) -> Any:
+                return self._gradients.clipped_sum(rows, chosen, clip_norm, model_key, tally)
+
+            units = tf.shape(rows.sizes) + self._feed.planted(silo_input)
+            draws = self._draws.uniform(units, sampling_key)
             chosen = tf.cast(tf.where(draws < rate)[:, 0], tf.int32)
-            found, tally = self._gradients.clipped_sum(rows, chosen, clip_norm, model_key, tally)
-            return self._feed.finish(silo_input, found, clip_norm, rate, spare), tally
+            return self._feed.sum_over(silo_input, chosen, clipped_sum, clip_norm, tally)
 
         return sums
 

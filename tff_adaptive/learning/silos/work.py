@@ -2,6 +2,7 @@
 
 import abc
 import collections
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -112,6 +113,8 @@ class _SiloWork(abc.ABC):
                 non_finite=tally.non_finite,
             )
             found = OrderedDict(train=finalized(self._finalizers, sums["metrics"]), units=units)
+            if isinstance(tally.watched, Mapping):
+                found["watched"] = tally.watched
             for group in (name for name in ("optimizer", "scalars") if name in sums):
                 found[group] = tf.nest.map_structure(
                     lambda total: tf.math.divide_no_nan(total, sums["silos"]), sums[group]
@@ -138,7 +141,8 @@ class LocalSteps(_SiloWork):
             states, saved = self.memory.recall(state, silo, sent, descent.first_state())
             of_step = sums.of_silo(silo_input, rate, sent, states)
             gradient, key = self._noised_gradients(of_step, silo_input)
-            done = descent.run(saved, plan.steps_per_round, key, gradient, Tally(), states)
+            tally = self._feed.first_tally(sent)
+            done = descent.run(saved, plan.steps_per_round, key, gradient, tally, states)
             second, own = self.memory.conclude(done.update, done.client, clips=False)
             weight = self._own("weight", silo_input)
             message = tf.nest.map_structure(
@@ -161,7 +165,9 @@ class LocalSteps(_SiloWork):
             found, tally = of_step(sampling_key, tf.gather(keys, number), tally)
             if plan.is_private:
                 found = noised(found, stddev, noise_key, draws.for_plan(plan))
-            return [tf.cast(part, tf.float32) / batch for part in found], tally
+            found = [tf.cast(part, tf.float32) / batch for part in found]
+            watched = self._feed.after_noise(number, found, tally.watched)
+            return found, tally._replace(watched=watched)
 
         return gradient, keys[-1]
 
@@ -186,7 +192,7 @@ class _OneSum(_SiloWork):
         def send(state: Any, silo_input: Any, rate: tf.Tensor) -> Any:
             sent = read(sums.trainable)
             of_step = sums.of_silo(silo_input, rate, sent, self.memory.recall(state, None, sent)[0])
-            found, tally = of_step(*self._feed.keys(silo_input), Tally())
+            found, tally = of_step(*self._feed.keys(silo_input), self._feed.first_tally(sent))
             weight, pairs = self._own("weight", silo_input), zip(found, self._specs, strict=True)
             return ([tf.cast(part * weight, spec.dtype) for part, spec in pairs], []), tally, {}, ()
 
@@ -212,6 +218,8 @@ class _OneSum(_SiloWork):
             flat = tf.nest.flatten(weights), tf.nest.flatten(mean)
             update, saved, scalars = tf.function(run, autograph=False)(state, *flat)
             state = OrderedDict(state, optimizer=saved, rounds=state["rounds"] + 1)
+            if "watched" in measurements:
+                scalars["watched"] = self._feed.after_noise(0, flat[1], measurements["watched"])
             return state, measurements | scalars, tf.nest.pack_sequence_as(mean, update)
 
         given = trained.state, trained.measurements, weights.trainable, mean
