@@ -143,3 +143,13 @@ def with_attributes(target: object, **attributes: Any) -> Iterator[None]:
         for name in attributes:
             del vars(target)[name]
         vars(target).update(before)
+
+
+def set_call(layer: tf.keras.layers.Layer, call: Callable[..., Any]) -> None:
+    """Gives one layer another `call`, which Keras neither tracks nor saves."""
+    vars(layer)["call"] = call
+
+
+def ends_of(model: tf.keras.Model) -> tuple[Any, Any]:
+    """Returns a functional model's own inputs and outputs, in the structures that it was given."""
+    return model._nested_inputs, model._nested_outputs

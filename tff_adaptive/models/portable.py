@@ -18,14 +18,14 @@ def make_portable(path: Path) -> None:
     """Rewrites the model's configuration in place. The weights are laid out alike in both."""
     with zipfile.ZipFile(path) as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
-    config = json.loads(members[_CONFIG], object_hook=_rewritten)
+    config = json.loads(members[_CONFIG], object_hook=rewritten)
     members[_CONFIG] = json.dumps(config).encode()
     with zipfile.ZipFile(path, "w") as archive:
         for name, content in members.items():
             archive.writestr(name, content)
 
 
-def _rewritten(entry: dict[str, Any]) -> dict[str, Any]:
+def rewritten(entry: dict[str, Any]) -> dict[str, Any]:
     """Rewrites one object of the configuration, after those inside it."""
     name, config = entry.get("class_name"), entry.get("config")
     if not str(entry.get("module")).startswith("keras") or not isinstance(config, dict):

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tff_adaptive.errors import UserError
 from tff_adaptive.files import replacing
+from tff_adaptive.models.keras3 import reader
 from tff_adaptive.models.portable import make_portable
 
 
@@ -35,21 +36,26 @@ def save(model: tf.keras.Model, path: Path, members: Mapping[str, str]) -> None:
 
 def load(path: Path, beside: object = None) -> tf.keras.Model:
     """Reads a Keras file. Custom layers are looked for in the module that defines `beside`."""
+    if reader.is_keras_3(path):
+        return reader.read(path)
     module = sys.modules.get(getattr(beside, "__module__", ""))
     known = {name: it for name, it in vars(module).items() if callable(it)} if module else {}
     # Keras's safe mode covers .keras files alone. Older formats hold Lambda layers as bytecode.
     custom = {**known, "Lambda": _NoLambda} if path.suffix != ".keras" else known
     try:
-        return tf.keras.models.load_model(path, custom, compile=False, safe_mode=True)
+        model = tf.keras.models.load_model(path, custom, compile=False, safe_mode=True)
     except Exception as error:
         raise UserError(
             f"{path} cannot be read as a Keras model: {_first_line(error)} If it has custom or "
             "Lambda layers, name the function that builds it with --model."
         ) from error
+    return model
 
 
 def load_weights(model: tf.keras.Model, path: Path) -> None:
     """Reads a Keras file's weights into a model of the same shape."""
+    if reader.is_keras_3(path):
+        reader.read(path)  # It says what is in the way, which no function of --model mends.
     try:
         model.load_weights(path)
     except Exception as error:
