@@ -1,7 +1,8 @@
 """What a run shows while it goes: a progress bar on a terminal, and plain lines in a file."""
 
 import sys
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tqdm
@@ -20,6 +21,19 @@ class Console:
             encoding = sys.stdout.encoding or "utf-8"
             tqdm.tqdm.write(text.encode(encoding, "replace").decode(encoding))
             sys.stdout.flush()
+
+    def counting(self, title: str, steps: Iterator[int], total: int) -> Iterator[int]:
+        """Shows the progress of `steps`, which add up to `total`. A file gets a line a tenth."""
+        done, began = 0, time.monotonic()
+        hidden = not (self._verbose and sys.stderr.isatty())
+        with tqdm.tqdm(desc=title, total=total, disable=hidden, dynamic_ncols=True) as bar:
+            for step in steps:
+                done += step
+                bar.update(step)
+                if hidden and (done == step or 10 * done // total > 10 * (done - step) // total):
+                    left = (time.monotonic() - began) / done * (total - done)
+                    self.say(f"{title}: {done:,}/{total:,}, {bar.format_interval(left)} left")
+                yield step
 
     def start(self, completed: int, rounds: int, metric: str = "accuracy") -> None:
         hidden = not (self._verbose and sys.stderr.isatty())

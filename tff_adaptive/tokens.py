@@ -79,6 +79,16 @@ class Vocabulary:
             yield from (piece[found.start() : found.end()] for found in _WORD.finditer(letters))
 
 
+def as_row(tokens: list[int], length: int, to_continue: bool = False) -> list[int]:
+    """Returns a model's input: a text's first tokens, or to continue it its last, and padding.
+
+    >>> as_row([7, 8], 4), as_row([7, 8], 4, to_continue=True), as_row([7, 8, 9], 2, True)
+    ([7, 8, 0, 0], [2, 7, 8, 0], [8, 9])
+    """
+    kept = [BEGIN, *tokens][-length:] if to_continue else tokens[:length]
+    return kept + [PAD] * (length - len(kept))
+
+
 CHARACTERS = Vocabulary((*MARKS, *map(chr, range(ord(" "), ord("~") + 1)), "\n"))
 
 

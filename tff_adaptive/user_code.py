@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from tff_adaptive import hub
 from tff_adaptive.errors import UserError
 
 # A flag's value for an object that only a Python caller can give.
@@ -21,7 +22,7 @@ _NOT_THE_USERS = (sys.prefix, sys.base_prefix, str(Path(__file__).parent), "<")
 def names_a_function(spec: str) -> bool:
     """Whether `spec` has the form `module:function` or `file.py:function`."""
     place, _, function = spec.rpartition(":")
-    return bool(place and function)
+    return bool(place and function) and not hub.names_an_encoder(spec)
 
 
 def find_function(flag: str, spec: str) -> Callable[..., Any]:

@@ -7,6 +7,7 @@ import typing
 from collections.abc import Mapping
 from typing import Any
 
+from tff_adaptive import hub
 from tff_adaptive.config.presets import PRESETS
 from tff_adaptive.data.preprocessing.settings import PreprocessingSettings
 from tff_adaptive.data.settings import BUILT_IN, DataSettings
@@ -259,6 +260,8 @@ def _absolute(name: str, value: Any) -> Any:
         return tuple(_absolute(name, item) for item in value)
     if not isinstance(value, str | os.PathLike) or value in ("", FROM_PYTHON):
         return value
+    if name in ("model", "vocabulary") and hub.names_an_encoder(os.fspath(value)):
+        return value  # `resolve` names its files.
     if name in NAMING_FUNCTIONS:
         place, _, function = os.fspath(value).rpartition(":")
         return f"{_absolute('initial_model', place)}:{function}" if place.endswith(".py") else value

@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeVar
 
 from tff_adaptive.config import defaults, resuming, silo_defaults
 from tff_adaptive.config.config import Config
+from tff_adaptive.config.encoder import with_encoder
 from tff_adaptive.config.inputs import initial_record, model_spec
 from tff_adaptive.data.schema import Schema
 from tff_adaptive.data.source import Outline
@@ -37,6 +38,7 @@ def resolve(
       given: Settings by their flags' names.
       record: That of the run to resume, which keeps all that was decided for it.
     """
+    given = with_encoder(given, record)
     config = resuming.resumed_config(record, given) if record else Config.from_flags(given)
     if not record and config.data.schema_file and "task" not in config.given:
         config = Config.from_flags({**given, "task": Schema.read(config.data.schema_file).task})

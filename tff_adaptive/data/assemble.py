@@ -15,7 +15,6 @@ from tff_adaptive.data.units import ROW_PREFIX, Units, are_simulated, one_for_ea
 from tff_adaptive.errors import UserError
 from tff_adaptive.tables.names import listed
 from tff_adaptive.targets import Target
-from tff_adaptive.tokens import Vocabulary
 
 _CAVEAT = "Any privacy guarantee is about these simulated clients, not about real people."
 
@@ -139,7 +138,7 @@ def _notes(x: np.ndarray, rows: Rows, schema: Schema) -> list[str]:
         used = [schema.text_column or ""]
         if schema.text_column and not rows.is_packed:
             notes.append(f"Texts come from the column {schema.text_column!r}.")
-        notes.append(text.describe(x, Vocabulary(schema.vocabulary)))
+        notes.append(text.describe(x, schema))
     elif schema.feature_names:
         notes.append(f"The features are {listed(used)}.")
     if not (rows.is_open or rows.is_packed) and len(rows.names) > 1:

@@ -8,10 +8,13 @@ import numpy as np
 from tff_adaptive import files
 from tff_adaptive.data.population import Population
 from tff_adaptive.data.rows import TEST, VALIDATION, blocks
+from tff_adaptive.errors import UserError
 
 
 def write_npz(population: Population, path: Path, *, compress: bool) -> None:
     """Saves our layout, in the order that lets an uncompressed file be used in place."""
+    if population.schema.tokenizer:
+        raise UserError("An encoder's tokens cannot be saved. Train on the file of text itself.")
     source = population.origin and population.origin[1]
     splits = list(population.splits.values())
     part = np.repeat(np.arange(len(splits), dtype=np.int8), [len(s.y) for s in splits])

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tff_adaptive.data import text
 from tff_adaptive.data.clients import Clients, model_input
 from tff_adaptive.data.readers import arrays
 from tff_adaptive.data.readers.table import Batches
@@ -52,6 +53,7 @@ def source_of(
             raise UserError(f"--schema={settings.schema} is for --task={declared.task}. Add that.")
         if settings.class_names:
             declared = dataclasses.replace(declared, classes=settings.class_names)
+        declared = text.with_tokenizer(declared, settings)
     return Source(read(Request(settings, schema or declared)), settings, declared)
 
 

@@ -84,6 +84,7 @@ class Schema(ForATask):
         feature_offset, feature_scale: As the flags of those names. They come before `centre`.
         marks_gaps: Whether each column is followed by an input that is 1 in its gaps.
         target_offset, target_scale: The model predicts `(target - offset) / scale`.
+        tokenizer: In place of a vocabulary, the JSON of a pretrained encoder's own tokenizer.
         own_splits: The splits that come with the data, if it marks any. The others are made.
             Without train, its marks are ignored.
         single_rows: Whether a client with one row may be held out, by a draw of its own.
@@ -110,6 +111,7 @@ class Schema(ForATask):
     target_scale: tuple[float, ...] = ()
     images: Images | None = None
     vocabulary: tuple[str, ...] = ()
+    tokenizer: str | None = dataclasses.field(default=None, repr=False)
     own_splits: tuple[Literal["train", "test", "validation"], ...] = ("train", "test")
     single_rows: bool = False
     placeholders: bool = False
@@ -162,7 +164,9 @@ class Schema(ForATask):
             return f"an example may have {limits.VALUES_PER_EXAMPLE:,} values at most"
         if (self.form == "images") != (self.images is not None and len(self.shape) == 3):
             return "the form images goes with images and a shape of height, width and channels"
-        if (self.form == "text") != (self.vocabulary[: len(MARKS)] == MARKS):
+        if (self.form == "text") != (
+            self.vocabulary[: len(MARKS)] == MARKS or bool(self.tokenizer)
+        ):
             return f"the form text goes with a vocabulary that begins with {', '.join(MARKS)}"
         if not self.outputs or len(set(self.outputs)) < len(self.outputs):
             return f"classes must be different names, and are {listed(self.classes) or 'missing'}"
@@ -203,6 +207,8 @@ class Schema(ForATask):
     @property
     def input_shape(self) -> tuple[int, ...]:
         """The shape of one example as the model gets it."""
+        if self.images and self.images.orientation == "transpose":
+            return self.shape[1], self.shape[0], self.shape[2]
         return (len(self.input_names),) if self.is_encoded else self.shape
 
     def with_flags(self, flags: Mapping[str, Any]) -> "Schema":

@@ -99,14 +99,14 @@ class DataSettings(Settings, ForATask):
     vocabulary: str = setting(
         "characters",
         "characters (printable ASCII), or a file with one word on each line. It is taken as "
-        "public, so do not make it from private text.",
+        "public, so do not make it from private text. --model=hf:NAME brings its own.",
         role=Role.FILE,
     )
     sequence_length: int | None = setting(
         None,
         "Tokens in an example. For next_token, texts are cut into windows of this length, by "
         "default 80 characters or 20 words. To classify a text, its first so many are used, by "
-        "default 256 characters or 64 words.",
+        "default 256 characters, 64 words or 128 of a pretrained encoder's tokens.",
         at_least=1,
         at_most=100_000,
     )

@@ -167,8 +167,12 @@ def _inputs(schema: Schema, given: Given, release: Release, of_keys: Release) ->
     count = max(1, given.questions()["inputs"])
     if earlier and earlier.form != "text":
         return _inherited(schema, earlier, given, release)
-    if given.is_text:  # A key of JSON has passed no threshold, so its name is not stored.
-        return text.settle(schema, rows, None if rows.is_open else rows.names[0], settings)
+    # A key of JSON has passed no threshold, so its name is not stored.
+    first = None if rows.is_open or not rows.names else rows.names[0]
+    if earlier and earlier.tokenizer and settings.vocabulary == "characters":
+        return with_inputs_of(text.with_column(schema, first, settings), earlier)
+    if given.is_text:
+        return text.settle(schema, rows, first, settings)
     if rows.is_packed:
         of_pixels = release.part("pixels", min(1, pixels.QUESTIONS / count))
         are_images = pixels.are_images(rows, settings)
@@ -226,7 +230,7 @@ def _table(schema: Schema, given: Given, names: Sequence[str], found: Sequence[C
 def with_inputs_of(schema: Schema, earlier: Schema) -> Schema:
     """Returns the schema with the inputs that an earlier model takes."""
     kept = ("form", "shape", "columns", "decimal_mark", "date_order", "marks_gaps", "images")
-    kept += ("feature_offset", "feature_scale", "vocabulary")  # type: ignore[assignment]
+    kept += ("feature_offset", "feature_scale", "vocabulary", "tokenizer")  # type: ignore[assignment]
     return dataclasses.replace(schema, **{name: getattr(earlier, name) for name in kept})
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tff_adaptive import limits
+from tff_adaptive import hub, limits
 from tff_adaptive.data.rows import Rows, line_up
 from tff_adaptive.data.schema import Schema
 from tff_adaptive.data.settings import DataSettings
@@ -25,6 +25,7 @@ from tff_adaptive.tokens import (
     MARKS,
     UNKNOWN,
     Vocabulary,
+    as_row,
     normalized,
 )
 
@@ -34,6 +35,7 @@ _LENGTHS = {
     ("classification", "character"): 256,
     ("classification", "word"): 64,
 }
+_ENCODER_LENGTH = 128
 _LEAF_MARKS = ("<BOS>", "<EOS>", "<PAD>")
 _SENTIMENT_FIELDS = 5
 _MANY_UNKNOWN = {"character": 0.05, "word": 0.3}
@@ -70,31 +72,50 @@ def read_vocabulary(flag: str) -> Vocabulary:
 
 def settle(schema: Schema, rows: Rows, column: str | None, settings: DataSettings) -> Schema:
     """Returns the schema for a column of text. Its vocabulary and length are the flags' own."""
+    schema = with_column(schema, column, settings)
+    if hub.names_an_encoder(settings.vocabulary):
+        return with_tokenizer(schema, settings)
     if settings.has_targets:
         raise UserError(
-            f"{rows.source} is read as text, which is for --task=classification or next_token, "
-            f"and not for --task={settings.task}."
+            f"{rows.source} is read as text, for which --task={settings.task} needs a pretrained "
+            "encoder. Give --model=hf:NAME, or --task=classification or next_token."
         )
     vocabulary = Vocabulary(rows.vocabulary) or read_vocabulary(settings.vocabulary)
     length = settings.sequence_length or _LENGTHS[settings.task, vocabulary.unit]
     return dataclasses.replace(
         schema,
-        form="text",
         shape=rows.inputs[0].parts[0].shape[1:] if rows.vocabulary else (length,),
         vocabulary=vocabulary.tokens,
-        text_column=settings.text_column or column,
     )
 
 
-def _tokens(rows: Rows, schema: Schema) -> list[list[int]]:
+def with_column(schema: Schema, column: str | None, settings: DataSettings) -> Schema:
+    return dataclasses.replace(schema, form="text", text_column=settings.text_column or column)
+
+
+def with_tokenizer(schema: Schema, settings: DataSettings) -> Schema:
+    """Returns a schema for text with the tokenizer of the encoder that the flags name, if any."""
+    if schema.form != "text" or not hub.names_an_encoder(settings.vocabulary):
+        return schema
+    encoder = hub.Encoder.find(settings.vocabulary)
+    usual = schema.shape[0] if schema.tokenizer else min(_ENCODER_LENGTH, encoder.longest_text)
+    length = settings.sequence_length or usual
+    tokenizer = encoder.tokenizer(length)
+    return dataclasses.replace(schema, shape=(length,), vocabulary=(), tokenizer=tokenizer)
+
+
+def _texts(rows: Rows, schema: Schema) -> list[str]:
     at = line_up(rows.names, [schema.text_column or "text"])[0] if len(rows.names) > 1 else 0
     if at is None or rows.is_packed:
         raise UserError(
             f"{rows.source} is not text: it has {listed(rows.names)}. Give a file with a column of "
             "text, and name that with --text_column."
         )
-    encode, cells = Vocabulary(schema.vocabulary).encode, rows.inputs[at].objects()
-    return [encode(_as_text(cell)) for cell in cells]
+    return list(map(_as_text, rows.inputs[at].objects()))
+
+
+def _tokens(rows: Rows, schema: Schema) -> list[list[int]]:
+    return list(map(Vocabulary(schema.vocabulary).encode, _texts(rows, schema)))
 
 
 def _as_text(cell: Any) -> str:
@@ -124,12 +145,19 @@ def read(rows: Rows, schema: Schema) -> np.ndarray:
     """Returns a row of tokens for each text. To be continued, a text needs its last ones."""
     if rows.vocabulary:
         return _converted(rows, schema)
-    tokens, length = _tokens(rows, schema), schema.shape[0]
-    if schema.predicts is Target.NEXT_TOKEN:
-        tokens = [[BEGIN, *each][-length:] for each in tokens]
-    if cut := sum(len(each) > length for each in tokens):
+    (length,) = schema.shape
+    limits.check_memory(f"--sequence_length={length}", 4 * length * len(rows))
+    if schema.tokenizer:
+        x, cut = hub.tokenized(schema.tokenizer, _texts(rows, schema), length)
+    else:
+        tokens, to_continue = _tokens(rows, schema), schema.predicts is Target.NEXT_TOKEN
+        x = np.zeros((len(tokens), length), np.int32)
+        for row, each in zip(x, tokens, strict=True):
+            row[:] = as_row(each, length, to_continue)
+        cut = 0 if to_continue else sum(len(each) > length for each in tokens)
+    if cut:
         warn(f"{cut:,} texts were cut to their first {length:,} tokens (--sequence_length).")
-    return padded(tokens, length)
+    return x
 
 
 def read_windows(rows: Rows, schema: Schema) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -163,17 +191,11 @@ def windows(texts: Sequence[list[int]], length: int) -> tuple[np.ndarray, np.nda
     return x.reshape(-1, length), y.reshape(-1, length), np.repeat(np.arange(len(texts)), counts)
 
 
-def padded(texts: Sequence[list[int]], length: int) -> np.ndarray:
-    """Returns a row for each text: its first tokens, and then padding."""
-    limits.check_memory(f"--sequence_length={length}", 4 * length * len(texts))
-    x = np.zeros((len(texts), length), np.int32)
-    for row, text in zip(x, texts, strict=True):
-        row[: len(text)] = text[:length]
-    return x
-
-
-def describe(x: np.ndarray, vocabulary: Vocabulary) -> str:
+def describe(x: np.ndarray, schema: Schema) -> str:
     """Returns a sentence on how text was read, and warns if the vocabulary does not suit it."""
+    if schema.tokenizer:
+        return f"An example is up to {x.shape[1]:,} of the encoder's own tokens of one text."
+    vocabulary = Vocabulary(schema.vocabulary)
     unknown = np.count_nonzero(x == UNKNOWN)
     share = unknown / max(1, unknown + np.count_nonzero(x >= FIRST_REAL))
     if share > _MANY_UNKNOWN[vocabulary.unit]:

@@ -25,6 +25,7 @@ _PLAIN_PACKAGES = (
 _PLAIN_TYPES = (
     layers.Activation,
     layers.Dense,
+    layers.Embedding,
     layers.InputLayer,
     layers.Normalization,
     layers.Rescaling,
@@ -144,6 +145,10 @@ def _is_fixed(layer: Any) -> bool:
         return False
     if _is_graph(layer):
         return all(map(_is_fixed, layer.layers))
+    if type(layer) is layers.Attention:  # Without an axis of steps, it would attend to the batch.
+        return not layer.dropout and all(
+            n.keras_inputs[0].shape.rank > 2 for n in layer.inbound_nodes
+        )
     in_package = _is_stock(layer) and type(layer).__module__.split(".")[-2] in _PLAIN_PACKAGES
     return type(layer) in _PLAIN_TYPES or (
         in_package and len(keras_internals.all_layers(layer)) == 1

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from tff_adaptive import keras_internals, user_code
+from tff_adaptive import hub, keras_internals, user_code
 from tff_adaptive.errors import UserError
 from tff_adaptive.models import additive, architectures, text
+from tff_adaptive.models.pretrained.model import pretrained
 from tff_adaptive.models.settings import ADDITIVE, AUTO, BUILT_IN, FOR_IMAGES, FOR_TEXT
 from tff_adaptive.tasks.next_token import NextToken
 from tff_adaptive.tasks.task import Task
@@ -21,8 +22,12 @@ from tff_adaptive.tokens import Vocabulary
 Builder = Callable[..., tf.keras.Model]  # Of the input shape and the number of outputs.
 
 
-def find_builder(spec: str, task: Task, input_shape: tuple[int, ...]) -> Builder:
+def find_builder(
+    spec: str, task: Task, input_shape: tuple[int, ...], lora_rank: int = 0
+) -> Builder:
     """Returns the function that `--model` names, importing the user's module if need be."""
+    if hub.names_an_encoder(spec):
+        return functools.partial(pretrained, encoder=hub.Encoder.find(spec), lora_rank=lora_rank)
     if spec == AUTO:
         by_shape = "fixed_cnn" if input_shape == (28, 28, 1) else "mlp"
         by_shape = "cnn_1d" if len(input_shape) == 2 else by_shape

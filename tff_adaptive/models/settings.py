@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from tff_adaptive import hub
 from tff_adaptive.errors import UserError
 from tff_adaptive.settings import Role, Settings, only_with, setting
 from tff_adaptive.user_code import names_a_function
@@ -16,6 +17,8 @@ SQUARED_NORM_FOR_LOGITS, SQUARED_NORM_FOR_VALUES = 6, 50
 FOR_TEXT = ("ngram", "large_ngram", "lstm")
 FOR_IMAGES = ("fixed_cnn", "small_cnn", "normalized_cnn", "cnn", "colour_cnn")
 BUILT_IN = (*FOR_IMAGES, "cnn_1d", "mlp", "uncentred_mlp", *ADDITIVE, *FOR_TEXT)
+# The norm of what a pretrained encoder hands to its head.
+NORM_OF_ENCODINGS = 4.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,13 +27,20 @@ class ModelSettings(Settings):
 
     model: str = setting(
         AUTO,
-        f"{', '.join(BUILT_IN)}, or module:function or file.py:function, where "
+        f"{', '.join(BUILT_IN)}; hf:NAME, a pretrained encoder from Hugging Face or a "
+        "folder, with a new head; or module:function or file.py:function, where "
         "function(input_shape, num_classes) returns an uncompiled Keras model. auto is "
         "--initial_model's own, else fixed_cnn for 28x28 grey images, colour_cnn for colour "
         "images, cnn_1d for features of shape (steps, channels), ngram for text, additive for a "
         "table that is scaled privately, has categories or is not classified, and mlp for the "
         "rest.",
         role=Role.FILE,
+    )
+    lora_rank: int = setting(
+        0,
+        "With --model=hf:NAME, also train adapters of this rank in its attention layers.",
+        at_least=0,
+        at_most=256,
     )
     initial_model: str | None = setting(
         None,
@@ -65,8 +75,12 @@ class ModelSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if hub.names_an_encoder(self.model):
+            return
+        if self.lora_rank:
+            raise UserError(f"--lora_rank={self.lora_rank} needs --model=hf:NAME.")
         if self.model not in (AUTO, *BUILT_IN) and not names_a_function(self.model):
             raise UserError(
-                f"--model={self.model} must be one of {', '.join(BUILT_IN)}, or module:function, "
-                "or file.py:function."
+                f"--model={self.model} must be one of {', '.join(BUILT_IN)}, or hf:NAME, "
+                "module:function or file.py:function."
             )

@@ -13,6 +13,7 @@ from tff_adaptive.errors import UserError
 from tff_adaptive.files import replacing
 from tff_adaptive.models.keras3 import reader
 from tff_adaptive.models.portable import make_portable
+from tff_adaptive.models.pretrained.text import skip_padding
 
 
 def save(model: tf.keras.Model, path: Path, members: Mapping[str, str]) -> None:
@@ -49,6 +50,7 @@ def load(path: Path, beside: object = None) -> tf.keras.Model:
             f"{path} cannot be read as a Keras model: {_first_line(error)} If it has custom or "
             "Lambda layers, name the function that builds it with --model."
         ) from error
+    skip_padding(model)
     return model
 
 

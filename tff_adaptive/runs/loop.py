@@ -17,6 +17,7 @@ from tff_adaptive.errors import UserError
 from tff_adaptive.evaluation.evaluator import Evaluator, Scores
 from tff_adaptive.learning.constraints import apply_constraints
 from tff_adaptive.models.fingerprint import weights_sha256
+from tff_adaptive.models.pretrained.model import has_encoder
 from tff_adaptive.runs import diagnosis, outputs, personal, released_metrics, silo_scores
 from tff_adaptive.runs.noise_check import NoiseWatch
 from tff_adaptive.runs.setup import Setup
@@ -55,9 +56,13 @@ class Loop:
         self._warned, self._lost_rounds = False, 0
         self._noise = NoiseWatch(plan, setup.trainable_weights)
 
-        start = trainer.start()
+        # A resumed run loads a pretrained encoder again, so checkpoints leave its weights out.
+        start, self._has_encoder = trainer.start(), has_encoder(setup.model)
         self._first_weights = start.state.global_model_weights
-        self._progress = checkpoints.load(path, start, console.say)
+        self._progress = checkpoints.load(path, self._as_stored(start), console.say)
+        if self._has_encoder:
+            frozen = start.state.global_model_weights.non_trainable
+            self._progress = _with_frozen(self._progress, frozen)
         done = self._progress.round
         if done > plan.rounds:
             raise UserError(f"--rounds={plan.rounds} is fewer than the {done} already run.")
@@ -93,6 +98,8 @@ class Loop:
         )
         if self._progress.round:
             self._console.say(f"Resuming after round {self._progress.round} of {rounds}.")
+        if self._setup.features is not None:
+            self._setup.features.prepare(self._console)
         self._console.start(self._progress.round, rounds, self._setup.task.metric)
         saved = time.monotonic()
         try:
@@ -217,7 +224,10 @@ class Loop:
     def _checkpoint(self) -> None:
         for log in filter(None, (self._metrics, self._fates)):
             log.sync()
-        checkpoints.save(self._path, self._progress)
+        checkpoints.save(self._path, self._as_stored(self._progress))
+
+    def _as_stored(self, progress: Progress) -> Progress:
+        return _with_frozen(progress, []) if self._has_encoder else progress
 
     def _export(self) -> None:
         _assign(self._setup.model, self._progress)
@@ -225,6 +235,13 @@ class Loop:
         outputs.write_model(
             self._path, self._setup, self._progress.round, self._progress.old_noise_rounds
         )
+
+
+def _with_frozen(progress: Progress, frozen: list[Any]) -> Progress:
+    weights = progress.state.global_model_weights._replace(non_trainable=frozen)
+    return dataclasses.replace(
+        progress, state=progress.state._replace(global_model_weights=weights)
+    )
 
 
 def _assign(model: tf.keras.Model, progress: Progress) -> None:

@@ -29,11 +29,12 @@ from tff_adaptive.learning.silos.feed import SiloFeed
 from tff_adaptive.learning.silos.layers import mixing_layer, slow_layer
 from tff_adaptive.learning.traced import Trace
 from tff_adaptive.models import fingerprint, loading
+from tff_adaptive.models.pretrained.model import has_encoder
 from tff_adaptive.privacy.accumulated import noise_to_signal
 from tff_adaptive.privacy.lineage import REGROUPED
 from tff_adaptive.privacy.sharing import Reason
 from tff_adaptive.runs import preparation, scopes
-from tff_adaptive.runs.features import FrozenFeatures
+from tff_adaptive.runs.features import FrozenFeatures, features_for
 from tff_adaptive.runs.planning import Schedule, design_of, make_schedule
 from tff_adaptive.runs.traffic import Download
 from tff_adaptive.store import lineage
@@ -234,7 +235,7 @@ def set_up(config: Config, source: Source, code: Code, record: Record | None) ->
         notes += (
             f"Because of {slow.name}, the model runs on one unit at a time, which is slower.",
         )
-    features = trace.extractor and FrozenFeatures(trace.extractor, population, config.runtime)
+    features = features_for(trace, population, config.runtime)
     return Setup(
         config=config,
         population=population,
@@ -355,6 +356,11 @@ def _notes(model: tf.keras.Model, own: Algorithm, graphs: list[Any], record: Rec
         notes.append(
             "Batch normalisation keeps its stored statistics, since clients' own would escape the "
             "guarantee. To normalise while training from scratch, use GroupNormalization."
+        )
+    if has_encoder(model):
+        notes.append(
+            "The model contains a pretrained encoder. The encoder's own training data is outside "
+            "the guarantee, which assumes that it was not made from these units' private data."
         )
     if not scopes.is_repeatable(graphs):
         notes.append(

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tff_adaptive.config.config import Config
 from tff_adaptive.learning import downloads
+from tff_adaptive.models.pretrained.model import has_encoder
 from tff_adaptive.models.settings import AUTO, BUILT_IN
 from tff_adaptive.participation.fleet import Outcome
 from tff_adaptive.secagg.session import Bounds, protocol_bytes
@@ -38,9 +39,9 @@ class Download:
         sizes = [weight.shape.num_elements() for weight in trainable]
         way = config.server.frozen_weights
         if way == "auto":
-            # Only then are they constants of this program, and not learned elsewhere.
+            # Only then are they constants of this program, or files that a client fetches itself.
             built_in = config.model.model in (AUTO, *BUILT_IN) and not config.model.initial_model
-            way = "shipped" if built_in else "once"
+            way = "shipped" if built_in or has_encoder(model) else "once"
         return Download(
             state_bytes + (downloads.message_bytes(sizes, bits) if bits else _bytes_of(trainable)),
             _bytes_of(model.non_trainable_weights),

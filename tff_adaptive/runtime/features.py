@@ -23,7 +23,7 @@ _SLAB = 2**25
 
 def extract(runner: Runner, x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Returns the float32 features of `x`, each of `shape`. Their bits depend on `x` alone."""
-    features = _allocate((len(x), *shape))
+    features = allocate((len(x), *shape))
     for start in range(0, len(x), _CHUNK):
         rows = x[start : start + _CHUNK]
         (found,) = runner([_padded(rows)])
@@ -41,7 +41,7 @@ def _padded(rows: np.ndarray) -> np.ndarray:
     return rows.take(np.arange(len(rows) + missing), axis=0, mode="clip") if missing else rows
 
 
-def _allocate(shape: tuple[int, ...]) -> np.ndarray:
+def allocate(shape: tuple[int, ...]) -> np.ndarray:
     if 4 * math.prod(shape) > _LARGEST_IN_MEMORY:
         with tempfile.TemporaryFile() as file:
             return np.memmap(file, np.float32, "w+", shape=shape)
@@ -95,9 +95,9 @@ class FeatureCache:
 
     def _place_for(self, features: np.ndarray) -> np.ndarray:
         if features.nbytes > _SLAB // 16:  # It could leave much of a slab empty.
-            return _allocate(features.shape)
+            return allocate(features.shape)
         if features.size > len(self._unused):
-            self._unused = _allocate((_SLAB // 4,))
+            self._unused = allocate((_SLAB // 4,))
         place = self._unused[: features.size].reshape(features.shape)
         self._unused = self._unused[features.size + -features.size % (ALIGNMENT // 4) :]
         return place

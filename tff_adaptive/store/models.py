@@ -7,13 +7,15 @@ from typing import Any
 
 import tensorflow as tf
 
+from tff_adaptive import hub
 from tff_adaptive.data.schema import Schema
 from tff_adaptive.errors import UserError
 from tff_adaptive.models import architectures, loading, storage, warm_start
+from tff_adaptive.models.pretrained import model as pretrained
 from tff_adaptive.models.settings import ADDITIVE, AUTO, ModelSettings
 from tff_adaptive.store import layout
 from tff_adaptive.store.lineage import Lineage
-from tff_adaptive.store.record import read_record
+from tff_adaptive.store.record import ModelRecord, read_record
 from tff_adaptive.tasks.choice import TASKS
 from tff_adaptive.tasks.regression import Regression
 from tff_adaptive.tasks.task import Task
@@ -54,6 +56,8 @@ def starting_model(
     """Builds `--model` (or `builder`) and loads `--initial_model` into it."""
     task, shape, spec = task_of(schema), schema.input_shape, settings.model
     data = task, shape, schema.input_names
+    if hub.names_an_encoder(spec):
+        return _with_encoder(settings, schema)
     if settings.initial_model is None:
         builder = builder or loading.find_builder(spec, task, shape)
         if (
@@ -75,7 +79,9 @@ def starting_model(
     if builder is architectures.uncentred_mlp and architectures.centres_pixels(source):
         builder = architectures.centred_mlp  # Copied weights must get the inputs that they learned.
     earlier = task_of(record.schema) if record else task
-    if earlier.vocabulary != task.vocabulary:
+    if earlier.vocabulary != task.vocabulary or (
+        record and record.schema.tokenizer != schema.tokenizer
+    ):
         raise UserError(
             f"--initial_model={settings.initial_model} and this data do not have the same "
             "vocabulary. Give text, with the --vocabulary that the model was trained with."
@@ -94,10 +100,38 @@ def starting_model(
         wired = loading.build(adapted, f"auto, from {path},", *data)
         new_head, spec = wired.keras is not source, record.model if record else AUTO
 
+    return StartingModel(wired, spec, Lineage.of(path, record), _notes(record, new_head))
+
+
+def _with_encoder(settings: ModelSettings, schema: Schema) -> StartingModel:
+    """An initial model must have the same encoder. It may lack the adapters."""
+    spec, encoder = settings.model, hub.Encoder.find(settings.model)
+    if schema.form != (needed := "text" if encoder.reads_text else "images"):
+        found = {"table": "a table", "array": "arrays of features"}.get(schema.form, schema.form)
+        raise encoder.refusal(f"it is for {needed}, and this data is read as {found}")
+    data = task, shape, _ = task_of(schema), schema.input_shape, schema.input_names
+    wired = loading.build(loading.find_builder(spec, task, shape, settings.lora_rank), spec, *data)
+    if schema.tokenizer and task.link == "softmax":
+        pretrained.start_from_names(wired.keras, task.names, schema.tokenizer)
+    if settings.initial_model is None:
+        return StartingModel(wired, spec)
+    path = model_file(Path(settings.initial_model), "initial_model")
+    record = read_record(path)
+    if not (record and record.model.endswith(f"@{encoder.revision}")):
+        raise UserError(
+            f"--initial_model={settings.initial_model} was not trained on this revision of "
+            f"{encoder.name}. Leave out --model to use the initial model's own layers."
+        )
+    new_head = (record.schema.task, record.schema.outputs) != (task.name, task.names)
+    pretrained.copy_trained(storage.load(path), wired.keras, new_head)
+    return StartingModel(wired, spec, Lineage.of(path, record), _notes(record, new_head))
+
+
+def _notes(record: ModelRecord | None, new_head: bool) -> tuple[str, ...]:
     notes = ["The initial model's last layer starts anew, as the classes differ."] * new_head
     if record and not record.finished:
         notes.append("The initial model is from a run that has not finished.")
-    return StartingModel(wired, spec, Lineage.of(path, record), tuple(notes))
+    return tuple(notes)
 
 
 def _fits(model: tf.keras.Model, *data: Any) -> bool:

@@ -27,7 +27,7 @@ _NORMALIZATIONS = (layers.BatchNormalization, layers.GroupNormalization, layers.
 _ROW_WISE_PACKAGES = ["activation", "convolutional", "merging", "pooling", "regularization"]
 _ROW_WISE_PACKAGES += ["normalization", "reshaping"]
 _ROW_WISE_TYPES = [layers.Activation, layers.Dense, layers.Embedding, layers.InputLayer]
-_ROW_WISE_TYPES += [layers.Normalization, layers.Rescaling, layers.Resizing]
+_ROW_WISE_TYPES += [layers.Normalization, layers.Rescaling, layers.Resizing, layers.Attention]
 _ROW_WISE_ACTIVATIONS = [
     *filter(inspect.isfunction, vars(tf.keras.activations).values()),
     *(tf.nn.elu, tf.nn.gelu, tf.nn.leaky_relu, tf.nn.relu, tf.nn.relu6, tf.nn.selu),
@@ -61,6 +61,8 @@ def _acts_along_the_batch(call: Any) -> bool:
     ranks = [tensor.shape.rank for tensor in call.keras_inputs]
     if isinstance(call.layer, layers.Softmax) and call.layer.axis is None:
         return True
+    if isinstance(call.layer, layers.Attention):
+        axes = [-2]
     return any(rank is None or rank < 2 or any(a % rank == 0 for a in axes) for rank in ranks)
 
 
