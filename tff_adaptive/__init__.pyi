@@ -5,6 +5,7 @@ from .aggregation.private import build_private_aggregator as build_private_aggre
 from .aggregation.secure_sum import SecureFixedPointSumFactory as SecureFixedPointSumFactory
 from .data.population import Population as Population
 from .evaluation.prediction import predict as predict
+from .exports.api import export as export
 from .learning.algorithm import Algorithm as Algorithm
 from .learning.builders import build_fadabound as build_fadabound
 from .learning.builders import build_fadam as build_fadam

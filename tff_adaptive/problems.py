@@ -50,6 +50,17 @@ class Problems:
         raise UserError("\n".join(lines[:_MOST_LISTED] + [f"And {more:,} more."] * (more > 0)))
 
 
+@contextlib.contextmanager
+def unwarned() -> Iterator[None]:
+    """Within the block, `warn` says nothing."""
+    logger = logging.getLogger(__package__)
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before
+
+
 def warn(message: str) -> None:
     """Logs a warning. Unlike a population's notes it is not published, so it may hold counts."""
     logging.getLogger(__package__).warning("Warning: %s", message)

@@ -159,9 +159,7 @@ def _numbers(cells: Cells, column: Column, rows: Rows, schema: Schema) -> np.nda
 
 def _scaled(x: np.ndarray, rows: Rows, schema: Schema) -> np.ndarray:
     """Returns float32 after the public constants. An array that needs no change is not copied."""
-    names = [column.name for column in schema.columns] or positions(x.shape[-1])
-    offset = _constants("feature_offset", schema.feature_offset, names, x.shape[1:], 0.0)
-    scale = _constants("feature_scale", schema.feature_scale, names, x.shape[1:], 1.0)
+    offset, scale = public_constants(schema, x.shape[1:])
     is_scaled = offset.any() or (scale != 1).any()
     if x.dtype == np.float32 and not is_scaled and all(np.isfinite(x[b]).all() for b in blocks(x)):
         return x
@@ -186,6 +184,15 @@ def _scaled(x: np.ndarray, rows: Rows, schema: Schema) -> np.ndarray:
             f"{unfit:,} values of {rows.source} are not finite in float32, and were read as {what}."
         )
     return features
+
+
+def public_constants(schema: Schema, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns `--feature_offset` and `--feature_scale` for examples of `shape`."""
+    names = [column.name for column in schema.columns] or positions(shape[-1])
+    return (
+        _constants("feature_offset", schema.feature_offset, names, shape, 0.0),
+        _constants("feature_scale", schema.feature_scale, names, shape, 1.0),
+    )
 
 
 def _constants(

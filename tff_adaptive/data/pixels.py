@@ -25,7 +25,7 @@ _UNIT, _BYTE, _NEITHER = 0, 1, len(_WHITES)
 _SLACK = 1e-3
 # How far from its level a pixel lands when it is saved as float16, or with four decimals.
 _OFF_LEVEL = 0.07
-_BLACK, _DARK_CORNERS = 16, 0.75
+BLACK, _DARK_CORNERS = 16, 0.75
 _BLOCK = 1 << 19
 _EMNIST_CLASS_COUNTS = (27, 47, 62)
 QUESTIONS = 4
@@ -168,7 +168,7 @@ def _white(rows: Rows, units: Units, release: Release) -> float:
 
 
 def _dark_corners(x: np.ndarray) -> np.ndarray:
-    return x[:, [0, 0, -1, -1], [0, -1, 0, -1], 0] < _BLACK
+    return x[:, [0, 0, -1, -1], [0, -1, 0, -1], 0] < BLACK
 
 
 def _shaped(x: np.ndarray, wanted: tuple[int, ...] | None, place: Place, row: int) -> np.ndarray:

@@ -3,7 +3,7 @@
 import csv
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from tff_adaptive.data import interchange, load
 from tff_adaptive.data.preprocessing import encoding
+from tff_adaptive.data.schema import Schema
 from tff_adaptive.errors import UserError
 from tff_adaptive.files import replacing
 from tff_adaptive.models.settings import AUTO
@@ -44,23 +45,36 @@ def predict(
     Raises:
       ValueError: For a run or data that cannot be used.
     """
-    file, record = _trained_model(Path(run_dir).expanduser())
-    flags = interchange.data_settings(settings | {"task": record.schema.task})
-    read = load.load_inputs(data, flags, record.schema)
-    encoding.count_the_unknown(read.x, read.categories, record.schema)
-    x = encoding.encode(read.x, read.categories, record.schema)
+    file, record = saved_model(Path(run_dir).expanduser())
+    x, files = inputs(data, record.schema, settings)
 
     # TensorFlow takes seconds to load, so every mistake that can be is caught above.
-    from tff_adaptive.evaluation.evaluator import outputs_in_batches
     from tff_adaptive.store.models import trained_model
 
-    wired = trained_model(file, record.schema, model)[0]
+    found = predictions(trained_model(file, record.schema, model)[0], x)
+    return found | ({"file": np.array(files)} if files else {})
+
+
+def inputs(
+    data: Any, schema: Schema, settings: Mapping[str, Any]
+) -> tuple[np.ndarray, Sequence[str]]:
+    """Returns raw data as a model takes it, and the names of any image files."""
+    flags = interchange.data_settings({**settings, "task": schema.task})
+    read = load.load_inputs(data, flags, schema)
+    encoding.count_the_unknown(read.x, read.categories, schema)
+    return encoding.encode(read.x, read.categories, schema), read.files
+
+
+def predictions(wired: Any, x: np.ndarray) -> dict[str, np.ndarray]:
+    """Returns the columns of `predict` for a `WiredModel` and its `inputs`."""
+    from tff_adaptive.evaluation.evaluator import outputs_in_batches
+
     batches = [wired.task.predictions(*batch) for batch in outputs_in_batches(wired, x)]
-    found = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
-    return found | ({"file": np.array(read.files)} if read.files else {})
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
 
 
-def _trained_model(path: Path) -> tuple[Path, ModelRecord]:
+def saved_model(path: Path) -> tuple[Path, ModelRecord]:
+    """Returns the file and the record of a trained model, given that file or its run's folder."""
     file = path if path.is_file() else path / layout.MODEL
     if not file.is_file():
         raise UserError(f"--run_dir={path} holds no {layout.MODEL}. Give the folder of a run.")

@@ -24,6 +24,7 @@ _CURRENCY = (
     "USD|EUR|GBP|JPY|CNY|RMB|CHF|CAD|AUD|NZD|HKD|SGD|SEK|NOK|DKK|ISK|PLN|CZK|HUF|RON|RUB|UAH|TRY|"
     "INR|PKR|BDT|KRW|TWD|THB|IDR|MYR|PHP|VND|BRL|MXN|ARS|CLP|COP|ZAR|NGN|KES|EGP|AED|SAR|ILS"
 )
+MISSING = {"", "na", "n/a", "#n/a", "nan", "-nan", "+nan", "null", "none", "?", "-"}
 
 
 def _unsigned(mark: str, other: str) -> str:
@@ -167,12 +168,9 @@ def decimal_mark(
     )
 
 
-_MISSING = {"", "na", "n/a", "#n/a", "nan", "-nan", "+nan", "null", "none", "?", "-"}
-
-
 def is_missing(text: str) -> bool:
     """Whether a cell is empty, or says that its value is unknown."""
-    return cleaned(text).lower() in _MISSING
+    return cleaned(text).lower() in MISSING
 
 
 def refusal(place: str, cell: Any, mark: str = "point") -> UserError:
