@@ -3,7 +3,6 @@
 python benchmarks/data_loading.py load PATH      any data that --data takes
 python benchmarks/data_loading.py emnist PATH    TFF's database, built from PATH, as --data=emnist
 python benchmarks/data_loading.py rows           tables of 1 and 10 times EMNIST's rows
-python benchmarks/data_loading.py csv CHECKOUT   CSV files, here and in another checkout, in turn
 python benchmarks/data_loading.py million        a million memory-mapped clients
 """
 
@@ -23,8 +22,7 @@ from typing import Any
 
 import numpy as np
 
-# A new process inherits this, and so loads the checkout that is being timed.
-sys.path.insert(0, os.environ.get("CHECKOUT") or str(Path(__file__).resolve().parents[1]))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from tff_adaptive.data.load import load_population
 from tff_adaptive.data.population import Population, model_input
@@ -121,17 +119,6 @@ def _rows(folder: Path) -> None:
         _apart(_load, title, str(path))
 
 
-def _csv(other: str, folder: Path) -> None:
-    _write_rows(folder / "features.csv", 1)
-    sample = load_population(DataSettings()).train
-    rows = np.c_[sample.y, 255 - sample.x.reshape(len(sample.y), -1)].tolist()
-    (folder / "pixels.csv").write_text("".join(",".join(map(str, r)) + "\n" for r in rows) * 12)
-    for name in ("features.csv", "pixels.csv"):
-        for checkout in ("", other):
-            os.environ["CHECKOUT"] = checkout
-            _apart(_load, f"{name} in {checkout or 'this checkout'}", str(folder / name))
-
-
 def _write_clients(count: int, path: Path) -> None:
     from tff_adaptive.data.export import write_npz
 
@@ -149,7 +136,7 @@ def _million(folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("what", choices=("load", "emnist", "rows", "csv", "million"))
+    parser.add_argument("what", choices=("load", "emnist", "rows", "million"))
     parser.add_argument("path", nargs="?", default="sample")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -158,8 +145,6 @@ def main() -> None:
                 _apart(_load, arguments.path, arguments.path)
         elif arguments.what == "emnist":
             _emnist(arguments.path, Path(folder))
-        elif arguments.what == "csv":
-            _csv(arguments.path, Path(folder))
         else:
             {"rows": _rows, "million": _million}[arguments.what](Path(folder))
 

@@ -123,3 +123,17 @@ def test_an_image_has_the_runs_polarity_alone_and_among_others(inverted, tmp_pat
         Image.fromarray(np.full((6, 6), level, np.uint8)).save(tmp_path / f"{i}.png")
     for path in (tmp_path / "0.png", tmp_path):
         assert (inputs(path, schema)[0] == (252 if inverted else 3)).all()
+
+
+@pytest.mark.parametrize(
+    ("cells", "day", "warns"),
+    [
+        (["01/02/1970", "12/25/1970"], 1, False),
+        (["01/02/1970", "25/12/1970"], 1, True),
+        (["01/02/1970"], 1, True),
+        (["01.02.1970"], 31, False),
+    ],
+)
+def test_a_date_that_the_schema_may_misread_is_named(cells, day, warns, caplog):
+    assert inputs({"sold": cells}, table(COLUMNS[-1:]))[0, 0] == day
+    assert ("--date_order=day" in caplog.text) == warns

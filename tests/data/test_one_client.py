@@ -125,3 +125,13 @@ def test_lists_of_numbers_are_ids_or_one_flag_for_each_label(labels, names, sums
 def test_flags_of_another_length_are_not_taken_for_ids():
     with pytest.raises(UserError, match="have 2 numbers, and others 3"):
         Population.from_arrays(np.arange(3.0), [[0, 1, 1], [1, 0], [0, 0, 1]], task="multilabel")
+
+
+@pytest.mark.parametrize("odd", [None, "word"])
+def test_one_value_of_a_records_array_becomes_a_gap(odd, load, tmp_path, caplog):
+    rows = [{"user": i // 4, "x": [i, 1.5, 2], "y": i % 2} for i in range(8)]
+    rows[0]["x"][1] = odd
+    (tmp_path / "t.json").write_text(json.dumps(rows))
+    x = np.concatenate([each.x for each in load(tmp_path / "t.json").splits.values()])
+    assert np.isnan(x).sum(axis=0).tolist() == [0, 1, 0]
+    assert ("'word' is not a number" in caplog.text) == bool(odd)

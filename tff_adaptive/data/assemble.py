@@ -28,6 +28,8 @@ def inputs(
         return x, {}, notes
     if schema.form == "text":
         return text.read(rows, schema), {}, []
+    if settings.date_order == "auto":
+        features.warn_of_date_order(rows, schema)
     return *features.read(rows, schema, labelled=labelled), []
 
 

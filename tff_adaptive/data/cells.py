@@ -19,7 +19,6 @@ from tff_adaptive.tables.names import cleaned
 
 # A cell that is a list becomes one text, with this before each item.
 ITEM = "\x1f"
-TRUTHS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 LARGEST = float(np.finfo(np.float32).max)
 _LARGEST_COUNT, _FEWEST_SPACES = 20, 3
 
@@ -214,9 +213,15 @@ def _is_packed(cell: Any) -> bool:
         return b"\0" in cell or cell.decode(errors="ignore").encode() != cell
     if not isinstance(cell, list | tuple | np.ndarray) or not len(cell):
         return False
-    while isinstance(cell, list | tuple | np.ndarray) and len(cell):
-        cell = cell[len(cell) // 2]
-    return isinstance(cell, numbers.Real) or (isinstance(cell, str) and numerals.is_number(cell))
+    # A list of words may hold a number, and a list of numbers a gap or a word.
+    some = [item for item in cell[:: max(1, len(cell) // 8)] if item is not None]
+    return 2 * sum(map(_is_numeric, some)) > len(some)
+
+
+def _is_numeric(item: Any) -> bool:
+    if isinstance(item, list | tuple | np.ndarray):
+        return _is_packed(item)
+    return isinstance(item, numbers.Real) or (isinstance(item, str) and numerals.is_number(item))
 
 
 def _lengths(part: Any) -> np.ndarray:
@@ -300,7 +305,7 @@ def _numbers(part: Any, mark: str) -> np.ndarray:
 def _amounts(texts: Sequence[str], mark: str) -> np.ndarray:
     found = np.array(numerals.amounts(_strings(texts), mark))
     for i in np.flatnonzero(np.isnan(found)).tolist():
-        found[i] = TRUTHS.get(cleaned(texts[i]).lower(), np.nan)
+        found[i] = numerals.TRUTHS.get(cleaned(texts[i]).lower(), np.nan)
     return found
 
 

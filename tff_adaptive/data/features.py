@@ -13,7 +13,7 @@ import numpy as np
 
 from tff_adaptive import limits
 from tff_adaptive.data import naming, pixels
-from tff_adaptive.data.cells import TRUTHS, Cells, Content
+from tff_adaptive.data.cells import Cells, Content
 from tff_adaptive.data.rows import Rows, blocks, line_up
 from tff_adaptive.data.schema import Column, Schema, positions
 from tff_adaptive.data.settings import constants
@@ -21,6 +21,7 @@ from tff_adaptive.errors import UserError
 from tff_adaptive.problems import warn
 from tff_adaptive.tables import numerals
 from tff_adaptive.tables.names import as_name, cleaned, listed
+from tff_adaptive.tables.numerals import TRUTHS
 
 Categories = dict[int, tuple[str, ...]]
 # A typed number with three decimals is given a fourth, so that it cannot be read as thousands.
@@ -155,6 +156,23 @@ def _numbers(cells: Cells, column: Column, rows: Rows, schema: Schema) -> np.nda
             f"categories, give --categorical_columns={naming.as_flag_value([column.name])}."
         )
     return values
+
+
+def warn_of_date_order(rows: Rows, schema: Schema) -> None:
+    """Warns of dates that can be read in two ways, unless the others all show the schema's."""
+    dates = [column.name for column in schema.columns if column.kind == "date"]
+    found = [i for i in line_up(rows.names, dates) if i is not None]
+    answers = [rows.inputs[i].date_orders() for i in found]
+    shown = set(np.unique(answers)) - {-1}
+    if 2 in shown and shown != {2, ("day", "month").index(schema.date_order)}:
+        column, row = np.argwhere(np.array(answers) == 2)[0]
+        texts = rows.inputs[found[column]].texts
+        other = "day" if schema.date_order == "month" else "month"
+        warn(
+            f"{rows.place(row)}: dates such as {texts.values[texts.codes[row]]!r} were read with "
+            f"the {schema.date_order} first, as the schema says. If the {other} comes first in "
+            f"this file, give --date_order={other}."
+        )
 
 
 def _scaled(x: np.ndarray, rows: Rows, schema: Schema) -> np.ndarray:

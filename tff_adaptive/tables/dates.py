@@ -36,8 +36,9 @@ def days(cells: pa.Array | pa.ChunkedArray, day_first: bool) -> np.ndarray:
     """Returns float64 days since 1970, or NaN where a cell is no date.
 
     03/04/2020 is read in the order that `day_first` gives, and 31/12/2020 in the only one that
-    fits. A time is a fraction of a day, in UTC if it names its offset. Years of two digits lie
-    between 1969 and 2068, and a month without a day stands for its first.
+    fits. With full stops, as in 03.04.2020, the day comes first wherever it can. A time is a
+    fraction of a day, in UTC if it names its offset. Years of two digits lie between 1969 and
+    2068, and a month without a day stands for its first.
     """
     wanted, other = _readings(cells)[:: 1 if day_first else -1]
     return np.where(np.isnan(wanted), other, wanted)
@@ -74,6 +75,8 @@ def _dates(text: pa.Array) -> np.ndarray:
         if "first" in parts:
             first, second = _numbers(parts["first"]), _numbers(parts["second"])
             found[:, rows] = _since_1970(year, second, first), _since_1970(year, first, second)
+            dotted = rows & np.asarray(pc.match_substring_regex(text, r"\d\. ?\d"))
+            found[1, dotted & np.isfinite(found[0])] = np.nan
         else:
             month = np.array([_NUMBER_OF.get(m) or int(m) for m in parts["month"].to_pylist()])
             found[:, rows] = _since_1970(

@@ -10,9 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tff_adaptive.errors import UserError
+from tff_adaptive.problems import warn
 from tff_adaptive.tables.names import cleaned
 
-_WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
+TRUTHS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
+_MISSING = {"", "na", "n/a", "#n/a", "nan", "-nan", "+nan", "null", "none", "?", "-"}
 _MARKS = {"point": ".", "comma": ","}
 _SPACING = " '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
 _SIGNS = str.maketrans("\u2212\uff0d\uff0b\uff0e\uff0c", "--+.,")  # Minus, and full-width forms.
@@ -63,7 +65,7 @@ def parse(text: str, mark: str) -> float | None:
         text = f"-{negative[1] or negative[2]}"
     if _PATTERNS[mark].fullmatch(text):
         return float(text.translate(_TO_PYTHON[mark]))
-    return _WORDS.get(text.lower())
+    return TRUTHS.get(text.lower())
 
 
 def amounts(cells: pa.Array | pa.ChunkedArray, decimal_mark: str) -> np.ndarray:
@@ -173,55 +175,23 @@ def is_missing(text: str) -> bool:
     return cleaned(text).lower() in MISSING
 
 
-def refusal(place: str, cell: Any, mark: str = "point") -> UserError:
-    """Returns the error for a feature that is not a number."""
-    text = "" if cell is None else cleaned(str(cell))
-    if is_missing(text):
-        return UserError(
-            f"{place}: the value is missing (found {text!r}). Fill it in with a public constant, "
-            "remove the example, or give the column to --ignore_columns."
-        )
-    if parse(text, mark) is not None or text.lower().lstrip("+-") in ("inf", "infinity"):
-        return UserError(f"{place}: {text[:40]!r} is not finite in float32. Correct it.")
-    if is_number(text):
-        return UserError(
-            f"{place}: {text!r} is not a number with a decimal {mark}. Write all numbers alike, "
-            "and see --decimal_mark."
-        )
-    return UserError(
-        f"{place}: {text[:40]!r} is not a number. Correct it; or, if the "
-        "column is not a feature, name it with --client_column or --ignore_columns."
-    )
-
-
-def stacked(cells: Any, place: Callable[[int], str], *, single: bool = False) -> np.ndarray:
-    """Returns cells that are equally shaped arrays, or `single` numbers, as one array."""
+def stacked(cells: Any, place: Callable[[int], str]) -> np.ndarray:
+    """Returns cells that are equally shaped arrays as one array, with NaN for what is no number."""
     with contextlib.suppress(ValueError):
-        array = np.asarray(cells)
-        if array.dtype.kind in "biuf" and (array.ndim == 1 or not single):
+        if (array := np.asarray(cells)).dtype.kind in "biuf":
             return array
-    rows: list[np.ndarray] = []
-    for row, cell in enumerate(cells):
-        rows.append(_numbers(cell, place(row)))
-        wanted = () if single else rows[0].shape
-        if rows[-1].shape != wanted:
+    each = [np.array(cell, object) for cell in cells]
+    for row, one in enumerate(each):
+        if one.shape != each[0].shape or any(isinstance(value, list) for value in one.flat):
             raise UserError(
-                f"{place(row)}: the shape is {rows[-1].shape}, but earlier examples have "
-                f"{wanted}. All must be alike."
+                f"{place(row)}: the shape is {one.shape}, but the first example has "
+                f"{each[0].shape}. All must be alike, and no array may be ragged."
             )
-    return np.stack(rows)
-
-
-def _numbers(cell: Any, place: str) -> np.ndarray:
-    values = np.array(cell, object)
-    numbers = np.empty(values.shape)
-    for index, value in np.ndenumerate(values):
-        text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-        # With nothing to say which style a lone "1,234" has, a comma is refused.
-        number = None if "," in text else parse(text, "point")
-        if number is None:
-            raise refusal(
-                place + "".join(f"[{i}]" for i in index), "null" if value is None else text
-            )
-        numbers[index] = number
-    return numbers
+    texts = [as_text(int(v) if isinstance(v, bool) else v) for one in each for v in one.flat]
+    values = amounts(pa.array(texts), "point")
+    if words := [i for i in np.flatnonzero(np.isnan(values)) if not is_missing(texts[i])]:
+        warn(
+            f"{place(words[0] // each[0].size)}: {texts[words[0]][:40]!r} is not a number. "
+            f"{len(words):,} such values were read as gaps."
+        )
+    return values.reshape(len(each), *each[0].shape)
