@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tff_adaptive import train
+from tff_adaptive.config import silo_defaults
 from tff_adaptive.config.config import Config
 from tff_adaptive.data.load import load_population
 from tff_adaptive.data.settings import DataSettings
@@ -36,7 +37,7 @@ def test_scaffold_resumes_exactly_and_its_state_counts_as_traffic(quick, tmp_pat
 
 
 def test_each_client_is_scored_by_its_own_model(quick, tmp_path):
-    flags = quick | {"algorithm": "mrmtl", "client_learning_rate": 0.3, "rounds": 2}
+    flags = quick | {"algorithm": "mrmtl", "final_learning_rate": 1.0, "rounds": 2}
     result = train(**flags, output_dir=tmp_path)
     population = load_population(DataSettings(data=flags["data"]))
     stored, test = np.load(tmp_path / "personal_weights.npz"), population.test
@@ -58,3 +59,13 @@ def test_each_client_is_scored_by_its_own_model(quick, tmp_path):
 def test_fedadam_is_sgd_on_the_clients_and_adam_on_the_server():
     config = Config.from_flags({"algorithm": "fedadam"})
     assert (config.client.optimizer, config.server.server_optimizer) == ("sgd", "adam")
+
+
+def test_personal_models_are_clipped_for_one_silos_noise():
+    flags = {"privacy_unit": "example", "task": "regression", "clients_per_round": 16}
+    config = Config.from_flags(flags | {"algorithm": "mrmtl", "noise_at": "client"})
+    shared, personal = (
+        silo_defaults.for_model(config, "additive", 100, 200, 3e-4, is_personal).privacy.clip_norm
+        for is_personal in (False, True)
+    )
+    assert shared / personal == pytest.approx(16**0.5, rel=0.05)

@@ -136,3 +136,8 @@ def test_a_typed_flag_that_no_trial_uses_gets_a_warning(sweep, capsys, tmp_path)
     flags = ("--weight_averaging=none", f"--flagfile={tmp_path}/flags.txt", "--dry_run")
     sweep("--algorithm=fadabound,fedavg", "--gamma=0.1", "--algorithm_args=mu=1", *flags)
     assert re.findall(r"--(\w+) has no effect", capsys.readouterr().out) == ["algorithm_args"]
+
+
+def test_a_lone_number_is_taken_for_a_flag_that_is_a_list(sweep, pool):
+    sweep("--seeds=1", arms={"only": {"feature_scale": 2.5}})
+    assert [flags["feature_scale"] for flags in pool.started] == [("2.5",)]

@@ -51,20 +51,24 @@ def for_population(config: Config, model: str, outline: Outline) -> Config:
     return config
 
 
-def for_model(config: Config, model: str, weights: int, steps: int, noise: float) -> Config:
+def for_model(
+    config: Config, model: str, weights: int, steps: int, noise: float, is_personal: bool = False
+) -> Config:
     """Returns a new run's settings, with the clip norm and the rates that suit its noise.
 
     Args:
       noise: The standard deviation of the noise in the mean gradient, averaged over all `steps`,
         for one weight and in clip norms.
+      is_personal: Whether each silo keeps a model, whose noise no other silo's averages out.
     """
+    silos = 1 if config.privacy.silos_share_noise else config.run.clients_per_round or 1
     if model == FOR_TABLES:
+        in_model = noise * math.sqrt(silos) if is_personal else noise
         config = config.with_defaults(
-            clip_norm=rounded(table_clip_norm(config.data.task, weights, noise))
+            clip_norm=rounded(table_clip_norm(config.data.task, weights, in_model))
         )
     rate = learning_rate(config, model, weights, steps, noise)
     # Adam divides by the gradient's size, which is mostly that of a step's noise.
-    silos = 1 if config.privacy.silos_share_noise else config.run.clients_per_round or 1
     size = config.privacy.clip_norm * max(
         noise * math.sqrt(steps * silos), 0.1 / math.sqrt(weights)
     )

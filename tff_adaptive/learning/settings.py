@@ -12,7 +12,7 @@ from tff_adaptive.user_code import FROM_PYTHON, names_a_function
 
 # The built-in algorithms, each with its client optimizer.
 BUILT_IN = {"fadabound": "adabound", "fadam": "adam", "fedavg": "sgd", "fedprox": "sgd"}
-BUILT_IN |= dict.fromkeys(("fedadam", "scaffold", "mrmtl"), "sgd")
+BUILT_IN |= {"fedadam": "sgd", "scaffold": "sgd", "mrmtl": "adabound"}
 # The default of --server_optimizer, for the algorithms that differ in it.
 SERVER_OPTIMIZERS = {"fedadam": "adam", "scaffold": "sgd", "mrmtl": "sgd"}
 # These are their optimizer and nothing more.
@@ -67,7 +67,7 @@ class ClientSettings(Settings):
     client_optimizer: str | None = setting(
         None,
         "The client optimizer of an algorithm that does not bring its own. By default sgd for "
-        "a built-in algorithm, and otherwise adabound.",
+        "fedprox, fedadam and scaffold, and otherwise adabound.",
         needs=[_MORE_THAN_AN_OPTIMIZER],
         choices=tuple(_CLIENT_RATES),
     )

@@ -170,7 +170,8 @@ def set_up(config: Config, source: Source, code: Code, record: Record | None) ->
         rounds, noise = schedule.plan.rounds, noise_to_signal(schedule.plan, weights=1)
         if config.data.has_silos:
             steps = rounds * config.client.steps_per_round
-            config = silo_defaults.for_model(config, start.spec, weights, steps, noise)
+            is_personal = own.personal_weights is not None
+            config = silo_defaults.for_model(config, start.spec, weights, steps, noise, is_personal)
         else:
             config = defaults.for_model(config, start.spec, task.name, weights, rounds, noise)
         # Only the clip norm changes in the plan, and the accounting is remembered.

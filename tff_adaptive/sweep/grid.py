@@ -132,6 +132,8 @@ def _flags(listed: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _axis(name: str, value: Any) -> list[Any]:
+    if values.is_number(value) and FLAGS[name].kind is tuple:
+        value = str(value)  # Only a list of numbers could mean two things.
     items = value if isinstance(value, list) else [value]
     if not items:
         raise UserError(f"{name} has an empty list. Give it at least one value.")
