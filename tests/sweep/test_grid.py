@@ -139,5 +139,5 @@ def test_a_typed_flag_that_no_trial_uses_gets_a_warning(sweep, capsys, tmp_path)
 
 
 def test_a_lone_number_is_taken_for_a_flag_that_is_a_list(sweep, pool):
-    sweep("--seeds=1", arms={"only": {"feature_scale": 2.5}})
+    sweep("--seeds=1", "--image_shape=none", arms={"only": {"feature_scale": 2.5}})
     assert [flags["feature_scale"] for flags in pool.started] == [("2.5",)]
