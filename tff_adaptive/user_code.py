@@ -1,9 +1,12 @@
 """Finds the functions that flags name, and reports their faults with the user's own line."""
 
+import ast
 import contextlib
 import hashlib
 import importlib
 import importlib.util
+import itertools
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -43,6 +46,39 @@ def source_of(flag: str, spec: str) -> Path | None:
     with blaming(f"--{flag}={spec} could not be imported"), _searching(Path.cwd()):
         found = importlib.util.find_spec(place)
     return Path(found.origin) if found and found.origin and found.has_location else None
+
+
+def sources_behind(file: Path) -> list[bytes]:
+    """Returns the source of a file, and of the user's modules that it imports at any depth.
+
+    Those are the ones beside it, in the working directory or on `PYTHONPATH`. Nothing is run.
+    """
+    roots = [
+        file.parent,
+        Path.cwd(),
+        *map(Path, os.environ.get("PYTHONPATH", "").split(os.pathsep)),
+    ]
+    files, sources = [file.resolve()], []
+    for each in files:
+        # Importing the file reports its faults.
+        with contextlib.suppress(OSError, SyntaxError, ValueError):
+            sources.append(each.read_bytes())
+            for found in _imported_files(ast.parse(sources[-1]), each, roots):
+                if found not in files and Path(__file__).resolve().parent not in found.parents:
+                    files.append(found)
+    return sources
+
+
+def _imported_files(tree: ast.AST, file: Path, roots: list[Path]) -> Iterator[Path]:
+    for node in ast.walk(tree):
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            continue
+        level, module = getattr(node, "level", 0), getattr(node, "module", None) or ""
+        for place, alias in itertools.product(file.parents[level - 1 : level] or roots, node.names):
+            for part in filter(None, f"{module}.{alias.name}".split(".")):
+                place /= part
+                options = (place.with_suffix(".py"), place / "__init__.py")
+                yield from (option.resolve() for option in options if option.is_file())
 
 
 def name_of(function: Any) -> str:

@@ -10,6 +10,8 @@ import pytest
 from tff_adaptive.cli import compare
 from tff_adaptive.cli.train import parse_flags
 from tff_adaptive.config.config import Config
+from tff_adaptive.config.resuming import resumed_config
+from tff_adaptive.data.load import load_population
 from tff_adaptive.errors import UserError
 from tff_adaptive.store import folder, migrations
 from tff_adaptive.sweep import report, running
@@ -65,6 +67,23 @@ def test_a_sweep_keeps_its_trials_and_grows_with_the_defaults_that_they_had(
         assert added[name] == ran[name]
 
 
+@pytest.mark.parametrize("version", [2])
+def test_a_sweep_keeps_its_trials_and_their_columns_where_today_would_read_others(stored, wanted):
+    [trial] = stored.glob("sweep_on_dates/trials/*")
+    flags = [*SWEEP[:2], "--data=dates.csv", "--clients_per_round=40"]
+    for words in (["--resume"], [*flags, "--seeds=2"], ["--resume"]):
+        compare.compare([*words, "--output_dir=sweep_on_dates"])
+        assert wanted == []
+    compare.compare([*flags, "--output_dir=sweep_on_dates", "--seeds=2,3"])
+    [added] = wanted
+    for given in (added, parse_flags([f"--flagfile={trial}/flags.txt"])):
+        columns = load_population(Config.from_flags(given).data).schema.columns
+        assert [c.name for c in columns if c.is_categorical] == ["when", "share", "drug"]
+        assert len(columns) == 3
+    with folder.claim(trial, resume=True) as record:  # As a trial that was cut off is taken up.
+        resumed_config(record, added | {"seed": 2})
+
+
 @pytest.mark.parametrize(("version", "file"), [(1, "model.py"), (2, "visits.csv")])
 def test_a_sweep_on_changed_files_finds_no_trials(stored, version, file, wanted):
     lines = (stored / file).read_text().splitlines(keepends=True)
@@ -75,7 +94,8 @@ def test_a_sweep_on_changed_files_finds_no_trials(stored, version, file, wanted)
 
 def test_a_trial_of_a_text_model_gets_that_models_defaults():
     facts = {"model": "auto", "task": "next_token", "input_shape": [80], "vocabulary": ["a"]}
-    earlier = {"version": 2, "facts": facts | {"privacy_plans": [{"population": 90}]}}
+    facts["privacy_plans"] = [{"population": 90}]
+    earlier = {"version": 2, "facts": facts, "columns": {}}
     flags = migrations.trial_flags({"algorithm": "fedavg", "batch_size": 4}, earlier)
     assert flags.items() >= {
         ("model", "ngram"),

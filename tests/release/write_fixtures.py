@@ -3,7 +3,7 @@
     git worktree add ../release COMMIT
     .venv/bin/python tests/release/write_fixtures.py ../release tests/release/version_N
 
-Each folder was written by this script as it stood in the commit that added the folder. All data is
+Each folder was written by this script as it stood in the commit that last added to it. All data is
 made up or from the embedded sample. `PLACEHOLDER` stands for the folder's own path.
 """
 
@@ -68,6 +68,8 @@ SWEEP = [
     "--seeds=2",
     "--output_dir=sweep",
 ]
+# Today's reading finds other kinds in this table's columns.
+SWEEP_ON_DATES = ["--data=dates.csv", *SWEEP[1:4], "--seeds=2", "--output_dir=sweep_on_dates"]
 
 
 def replace_path(folder, old, new):
@@ -131,6 +133,9 @@ def write_inputs():
     texts = [[f"w{n % 60}", " ".join(rng.choice(words, 6))] for n in range(303)]
     write("texts.csv", "client text", texts[:300])
     write("new_texts.csv", "text", [row[1:] for row in texts[300:]])
+    cells = [["2020-01-15", "5%", "None"], ["2020-02-15", "10%", "A"], ["2020-03-15", "15%", ""]]
+    dated = [[v[0], *cells[n % 3], n % 7 or "", v[4]] for n, v in enumerate(visits[:800])]
+    write("dates.csv", "client when share drug note label", dated)
     Path("model.py").write_text(MODEL)
 
 
@@ -171,7 +176,8 @@ def main(checkout, target):
         record = {"runs": write_runs(tff_adaptive)}
         run(checkout, "dataset", "convert", "visits.csv", "converted.npz")
         run(checkout, "dataset", "convert", "dark.npz", "converted_images.npz")
-        run(checkout, "compare", *SWEEP, "--workers=1")
+        for sweep in (SWEEP, SWEEP_ON_DATES):
+            run(checkout, "compare", *sweep, "--workers=1")
         Path("expected.json").write_text(json.dumps(record) + "\n")
         replace_path(folder, folder, PLACEHOLDER)
         # These are drawn again from the other files, or hold this machine's paths.

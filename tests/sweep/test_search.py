@@ -71,6 +71,16 @@ def test_an_edited_module_gets_new_trials(sweep, pool, tmp_path, monkeypatch):
         assert len(pool.started) == trials
 
 
+def test_an_edit_to_what_a_file_imports_gets_new_trials(sweep, pool, tmp_path):
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "network.py").write_text("import tensorflow\nfrom parts.blocks import block")
+    (tmp_path / "parts/blocks.py").write_text("def block():\n    from . import sizes, blocks")
+    for file, size, trials in [("sizes", 1, 1), ("unused", 2, 1), ("sizes", 2, 2)]:
+        (tmp_path / f"parts/{file}.py").write_text(f"UNITS = {size}")
+        sweep(f"--model={tmp_path}/network.py:build", "--algorithm=fedavg", "--seeds=1")
+        assert len(pool.started) == trials
+
+
 def test_a_failure_is_listed_never_chosen_and_tried_again_next_time(sweep, pool, table, out):
     pool.fails = lambda flags: (flags["client_learning_rate"], flags["seed"]) == (0.01, 0)
     flags = ("--client_learning_rate=0.01,0.1", "--search_seeds=0,9", "--seeds=1")

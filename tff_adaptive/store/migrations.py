@@ -9,6 +9,7 @@ import collections
 import contextlib
 import csv
 import hashlib
+import io
 import json
 import math
 import re
@@ -22,6 +23,7 @@ from tff_adaptive.privacy.sharing import Reason
 from tff_adaptive.problems import warn
 from tff_adaptive.store import layout
 from tff_adaptive.store.layout import FORMAT_VERSION, read_json
+from tff_adaptive.tables.names import plain
 from tff_adaptive.user_code import FROM_PYTHON
 
 Stored = dict[str, Any]
@@ -94,6 +96,11 @@ _REMOVED_IN_3 = (
     "bfloat16",
 )
 _LISTS = ("ignore_columns", "feature_offset", "feature_scale", "image_shape", "pixel_range")
+_COLUMN_LISTS = ("categorical_columns", "ignore_columns")
+# Format 2 left out a column of such a name unless its first cell was a number.
+_ANNOTATION = re.compile(
+    r"(remark|note|comment|description|file|filename|filepath|path|url|date|datetime|timestamp)s?"
+)
 _NOT_IN_A_TRIALS_NAME = (
     *("eval_every", "eval_examples", "checkpoint_seconds", "flags_version", "runtime", "workers"),
     *("ray_address", "native_kernels", "feature_cache_mb"),
@@ -150,7 +157,7 @@ def _flags(stored: Mapping[str, Any], version: int, facts: Mapping[str, Any]) ->
         flags["frozen_weights"] = "auto"
         if flags.get("megabytes") and facts.get("rounds"):  # They would now buy more.
             flags |= {"megabytes": None, "rounds": facts["rounds"]}
-    flags |= _reading_flags(flags, facts)
+    flags |= _reading_flags(flags, facts) | _column_flags(flags, facts)
     is_loose = str(flags["tight_accounting"]).lower() == "false"
     if is_loose and flags.get("sampling") == "fixed" and flags.get("noise_at") != "client":
         flags["accountant"] = "rdp"
@@ -181,6 +188,21 @@ def _reading_flags(flags: Stored, facts: Mapping[str, Any]) -> Stored:
     }
 
 
+def _column_flags(flags: Stored, facts: Mapping[str, Any]) -> Stored:
+    """Format 2 took dates and amounts for categories, and left out more columns by their names."""
+    found: Stored = {}
+    is_text = isinstance(flags.get("test_fraction"), str)
+    for name in _COLUMN_LISTS:
+        given = flags.get(name) or ()
+        given = next(csv.reader([given])) if isinstance(given, str) else list(given)
+        named = set(map(plain, given))
+        if more := [each for each in facts.get(name, ()) if plain(each) not in named]:
+            row = io.StringIO()
+            csv.writer(row, lineterminator="").writerow(given + more)
+            found[name] = row.getvalue() if is_text else given + more
+    return found
+
+
 def _reported(run: Path) -> Stored:
     """Returns what a run decided while it read its data, which only its report has."""
     try:
@@ -190,7 +212,11 @@ def _reported(run: Path) -> Stored:
     report = " ".join(report.split())
     span = re.search(r"Pixel values from (\S+) to (\S+) were scaled", report)
     made = re.findall(r"Each client (?:gave|went to) the (\w+) split", report)
+    left_out = "".join(re.findall(r"These columns were left out: (.*?)'\.", report)) + "'"
     return {
+        "ignore_columns": [
+            name for name in re.findall(r"'(\w+)'", left_out) if _ANNOTATION.fullmatch(plain(name))
+        ],
         "names_no_clients": "The data names no clients." in report,
         "pixel_range": span and list(span.groups()),
         "inverted": "they were inverted" in report or "The images were inverted" in report,
@@ -209,9 +235,12 @@ def _facts(run: Path) -> Stored:
         zipfile.ZipFile(run / layout.MODEL) as archive,
     ):
         facts = json.loads(archive.read(layout.MODEL_RECORD))
+        columns = (facts.get("encoding") or {}).get("columns", ())
+        facts["categorical_columns"] = [c["name"] for c in columns if c["categories"] is not None]
         facts["rounds"] = facts["privacy_plans"][-1]["rounds"]
         facts["rounds"] = max(facts["rounds"], read_json(run / layout.RECORD)["rounds_calibrated"])
-    return facts and facts | _reported(run)
+    found = facts and facts | _reported(run)
+    return found | {"ignore_columns": []} if facts.get("vocabulary") else found
 
 
 def _automatic_model(facts: Mapping[str, Any], is_centred: bool) -> str:
@@ -400,14 +429,17 @@ def sweep_record(stored: Stored, root: Path) -> Stored:
         return stored
     configurations = [each for arm in stored["arms"] for each in arm["configurations"]]
     version = configurations[0]["flags"].get("flags_version", version)
-    earlier: Stored = {"version": version, "facts": {}, "trials": []}
+    earlier: Stored = {"version": version, "facts": {}, "columns": {}, "trials": []}
     begun = {}
     for each in configurations:
         for file in sorted((root / layout.TRIALS).glob(f"{each['name']}-seed*/{layout.RECORD}")):
             with contextlib.suppress(UserError):
                 begun[each["name"]] = read_json(file)["flags"]
-            if each["flags"].get("model", "auto") == "auto" or not earlier["facts"]:
-                earlier["facts"] = _facts(file.parents[1]) or earlier["facts"]
+            if facts := _facts(file.parents[1]):
+                columns = {name: facts.pop(name, []) for name in _COLUMN_LISTS}
+                earlier["columns"][_table_of(each["flags"])] = columns
+                if each["flags"].get("model", "auto") == "auto" or not earlier["facts"]:
+                    earlier["facts"] = facts
     earlier["facts"].pop("rounds", None)  # They are one trial's.
     for each in configurations:
         given = _DEFAULTS | each["flags"]
@@ -424,10 +456,11 @@ def trial_flags(given: Mapping[str, Any], earlier: Mapping[str, Any] | None) -> 
     """In a sweep that an earlier release began, states its defaults for what was left out."""
     if earlier is None:
         return dict(given)
-    version, facts = earlier["version"], earlier["facts"]
+    version = earlier["version"]
+    facts = earlier["facts"] | earlier["columns"].get(_table_of(given), {})
     flags = _DEFAULTS | {name: value for name, value in given.items() if name != "preset"}
-    plain = {"fadabound": "adabound", "fadam": "adam", "fedavg": "sgd"}.get(flags["algorithm"])
-    client = plain or flags.get("client_optimizer") or flags["algorithm"]
+    built_in = {"fadabound": "adabound", "fadam": "adam", "fedavg": "sgd"}.get(flags["algorithm"])
+    client = built_in or flags.get("client_optimizer") or flags["algorithm"]
     is_sgd, server = client in ("sgd", "fedprox"), flags["server_optimizer"]
     rest: Stored = {
         "client_learning_rate": 0.05 if is_sgd else 0.001,
@@ -453,6 +486,12 @@ def trial_flags(given: Mapping[str, Any], earlier: Mapping[str, Any] | None) -> 
         flags | {name: rest[name] for name in rest.keys() - given.keys()}, version, facts
     )
     return {name: value for name, value in sorted(flags.items()) if value is not None}
+
+
+def _table_of(flags: Mapping[str, Any]) -> str:
+    """Tells apart the trials of a sweep that may have other columns."""
+    roles = [flags.get(name) for name in ("label_column", "client_column", "ignore_columns")]
+    return json.dumps([Path(flags.get("data", "")).name, *roles])
 
 
 def names_its_files(trial: Mapping[str, Any], contents: Mapping[str, Any]) -> bool:

@@ -74,9 +74,10 @@ def _run(
     say: Say,
 ) -> bool:
     facts = functools.cache(read)
+    root = Path(settings.output_dir or "").expanduser()
     if settings.output_dir:
-        sweep = store.continuing(Path(settings.output_dir).expanduser(), sweep)
-    sweep = store.with_names(sweep, facts)
+        sweep = store.continuing(root, sweep)
+    sweep = store.with_names(sweep, facts, root)
     configs = [Config.from_flags(one.flags) for arm in sweep.arms for one in arm.configurations]
     unused = [
         {**typed_flags.without_effect(c.flags()), **facts(c.data).unused_flags} for c in configs

@@ -1,6 +1,7 @@
 """A sweep's folder: what its trials are called, and the record from which it is redrawn."""
 
 import collections
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -17,8 +18,9 @@ from tff_adaptive.data.source import Outline, Source
 from tff_adaptive.errors import UserError
 from tff_adaptive.settings import Role
 from tff_adaptive.store import layout, migrations
+from tff_adaptive.store.record import read_record
 from tff_adaptive.sweep.grid import Arm, Configuration, Sweep
-from tff_adaptive.user_code import names_a_function, source_of
+from tff_adaptive.user_code import names_a_function, source_of, sources_behind
 
 RECORD, TRIALS = layout.SWEEP_RECORD, layout.TRIALS
 FAILURE, LOG = "failure.txt", "log.txt"
@@ -44,11 +46,22 @@ def data_facts(
     return DataFacts(population.sha256, has_validation, population.unused_flags, source.outline)
 
 
-def with_names(sweep: Sweep, facts: Callable[[DataSettings], DataFacts]) -> Sweep:
+def with_names(
+    sweep: Sweep, facts: Callable[[DataSettings], DataFacts], root: Path = Path()
+) -> Sweep:
     """Names each configuration by a hash of all that shapes its result, files' contents included.
 
-    So a grown or edited grid finds its finished trials, and changed data never does.
+    So a grown or edited grid finds its finished trials in `root`, and changed data never does.
     """
+    as_read: dict[DataSettings, str] = {}
+
+    def data_as_read(name: str, settings: DataSettings) -> str | None:
+        """Hashes the data by the schema of a trial's model, which may not be the one found now."""
+        for file in (root / TRIALS).glob(f"{name}-seed*/{layout.MODEL}"):
+            with contextlib.suppress(UserError):
+                if settings not in as_read and (record := read_record(file)):
+                    as_read[settings] = Population.of(load_source(settings), record.schema).sha256
+        return as_read.get(settings)
 
     begun = collections.defaultdict(list)
     for trial in sweep.earlier["trials"] if sweep.earlier else ():
@@ -70,7 +83,9 @@ def with_names(sweep: Sweep, facts: Callable[[DataSettings], DataFacts]) -> Swee
         digest = hashlib.sha256(json.dumps(stated | contents, sort_keys=True).encode()).hexdigest()
         name = f"{config.client.algorithm.rpartition(':')[2]}-{digest[:12]}"
         for trial in begun.get(_apart_from_files(Config.from_flags(given)), ()):
-            if migrations.names_its_files(trial, contents):
+            if migrations.names_its_files(trial, contents) or migrations.names_its_files(
+                trial, contents | {"data": data_as_read(trial["name"], config.data)}
+            ):
                 name = trial["name"]
         return Configuration(given, configuration.swept, name)
 
@@ -92,11 +107,12 @@ def _apart_from_files(config: Config) -> str:
 
 
 def _other_code(flags: Mapping[str, Any]) -> list[Any]:
-    """Hashes the source of each metric, and of each function that is named by its module."""
-    specs = [(name, flags[name]) for name in NAMING_FUNCTIONS if name not in _files_in(flags)]
+    """Hashes the files that define the user's functions, and the user's files that they import."""
+    specs = [(name, flags[name]) for name in NAMING_FUNCTIONS]
     specs += [("metrics", spec) for spec in flags["metrics"]]
-    files = [(n, source_of(n, s)) for n, s in specs if isinstance(s, str) and names_a_function(s)]
-    return [_content(name, f"{file}:") for name, file in files if file]
+    files = [source_of(n, s) for n, s in specs if isinstance(s, str) and names_a_function(s)]
+    sources = [source for file in files if file for source in sources_behind(file)]
+    return [hashlib.sha256(source).hexdigest() for source in sources]
 
 
 def _content(name: str, value: str) -> Any:
