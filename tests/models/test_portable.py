@@ -26,6 +26,11 @@ for path in pathlib.Path(sys.argv[1]).glob("*.keras"):
         logits = keras.ops.convert_to_numpy(found(given["x"]))
         np.testing.assert_allclose(logits, given["logits"], atol=1e-4, err_msg=path.name)
         print(path.stem)
+for path in pathlib.Path(sys.argv[1]).glob("differing/*.keras"):
+    try:
+        keras.saving.load_model(path)
+    except (TypeError, ValueError) as error:
+        print(path.stem * ("dynamic" in str(error)))
 """
 
 
@@ -61,13 +66,19 @@ def for_text(name, per_token):
     return lambda: getattr(text_models, name)((6,), 10, CHARACTERS, per_token)
 
 
-MODELS = {name: built_in(name) for name in ("mlp", "cnn", "small_cnn", "fixed_cnn")}
+MODELS = {name: built_in(name) for name in ("uncentred_mlp", "cnn", "small_cnn", "fixed_cnn")}
 MODELS |= {name: built_in(name) for name in ("centred_mlp", "normalized_cnn")}
 MODELS["colour_cnn"] = built_in("colour_cnn", (70, 100, 3))
 MODELS["fixed_cnn_enlarging"] = built_in("fixed_cnn", (12, 12, 3))
 MODELS["fixed_cnn_shrinking"] = built_in("fixed_cnn", (32, 32, 1))
 MODELS |= {f"text_{name}_{n}": for_text(name, n) for name in ("ngram", "lstm") for n in (0, 1)}
 MODELS |= {"text": text, "convolutions": convolutions, "nested": nested}
+# Keras 3 computes something else for these, so it must not load them.
+DIFFERING = {
+    "activation": lambda: layers.Dense(2, "hard_sigmoid"),
+    "recurrent": lambda: layers.ConvLSTM1D(2, 2),
+    "crop": lambda: layers.RandomCrop(3, 3),
+}
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +95,13 @@ def saved(tmp_path_factory):
             x[0, 3:] = 0  # Padding.
         np.savez(folder / f"{name}.npz", x=x, logits=model(x).numpy())
         storage.save(model, folder / f"{name}.keras", {"name": name})
+    (folder / "differing").mkdir()
+    for name, layer in DIFFERING.items():
+        model = tf.keras.Sequential([layers.Input((4, 4, 1)), layer()])
+        storage.save(model, folder / f"differing/{name}.keras", {})
+        x = rng.random((2, 4, 4, 1), np.float32)
+        found = storage.load(folder / f"differing/{name}.keras")
+        np.testing.assert_array_equal(found(x, training=False), model(x, training=False))
     return folder
 
 
@@ -120,4 +138,4 @@ def test_keras_3_gives_the_same_logits(saved):
     command = [os.environ["KERAS3_PYTHON"], "-I", "-c", IN_KERAS_3, saved]
     ended = subprocess.run(command, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr[-2000:]
-    assert set(ended.stdout.split()) >= set(MODELS) - {"fixed_cnn_shrinking"}
+    assert set(ended.stdout.split()) >= {*MODELS, *DIFFERING} - {"fixed_cnn_shrinking"}

@@ -42,6 +42,9 @@ def rewritten(entry: dict[str, Any]) -> dict[str, Any]:
         removed |= {"noise_shape": None, "trainable": config.get("trainable")}
     elif name == "BatchNormalization" and isinstance(axis := config["axis"], list):
         config["axis"] = axis[0] if len(axis) == 1 else axis
+    if name == "RandomCrop" or "hard_sigmoid" in config.values():
+        # Keras 3 would compute something else, so have it refuse the file. It lacks this argument.
+        config["dynamic"] = False
     for key, default in removed.items():
         if key in config and config[key] == default:
             del config[key]
