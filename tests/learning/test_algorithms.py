@@ -130,6 +130,17 @@ def test_a_plan_clips_and_divides_by_a_constant():
     np.testing.assert_allclose(run(process, [client([3, 4], 1)], 1)[0], [0.075, 0.1], atol=1e-5)
 
 
+def test_a_private_process_refuses_a_stream_that_clients_would_share():
+    def jittered():
+        jitter = tf.keras.layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x), seed=1))
+        model = tf.keras.Sequential([linear(), jitter])
+        return tff.learning.models.from_keras_model(model, tf.keras.losses.MeanSquaredError(), SPEC)
+
+    plan = tff_adaptive.PrivacyPlan(population=9, clients_per_round=3, rounds=1, noise_multiplier=1)
+    with pytest.raises(ValueError, match="with a fixed seed"):
+        tff_adaptive.build_fedavg(jittered, sgdm(0.1), plan=plan)
+
+
 def test_an_optimizer_instance_is_refused_with_advice():
     with pytest.raises(TypeError, match="lambda"):
         tff_adaptive.build_fedavg(model_fn, tf.keras.optimizers.Adam())

@@ -6,14 +6,16 @@ nothing of the clip norm. This one has the same four slots, state and metrics wi
 
 import collections
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_adaptive import user_code
+from tff_adaptive import graph_hash, user_code
 from tff_adaptive.aggregation.private import build_private_aggregator
+from tff_adaptive.errors import UserError
 from tff_adaptive.learning import downloads, memory, recipes
 from tff_adaptive.learning.algorithm import Algorithm
 from tff_adaptive.learning.client_work import ClientWork
@@ -114,7 +116,19 @@ def build_learning_process(
             tff.federated_zip(metrics),
         )
 
+    if plan is not None and plan.is_private and _feed is None:
+        check_random_streams(graph_hash.graphs_of(next_round))
     return _with_accessors(initialize, next_round, finalizer)
+
+
+def check_random_streams(graphs: Iterable[Any]) -> None:
+    """Refuses a private round in which clients would draw from one known stream."""
+    if any(map(graph_hash.has_seeded_stream, graphs)):
+        raise UserError(
+            "The model or the algorithm calls tf.random with a fixed seed. Clients would share "
+            "that known stream, so one client's data would change the others' updates, which "
+            "the guarantee forbids. Leave out the seed."
+        )
 
 
 def _with_next_server_state(

@@ -89,10 +89,12 @@ def write_summary(
         summary |= {f"{split}_{name}": value for name, value in scored.metrics.items()}
         summary[f"{split}_worst_tenth_{setup.task.client_metric}"] = spread["worst_tenth"]
     seconds = [line["seconds"] for line in logs.read_log(path / layout.METRICS)]
+    against_server = plan.epsilon_against_server(progress.round, keyed=True)
     summary |= more | {
         "epsilon": total_epsilon(setup, progress.round),
         "epsilon_of_this_run": plan.epsilon_after(progress.round),
-        "epsilon_against_server": plan.epsilon_against_server(progress.round, keyed=True),
+        # What the server saw of earlier runs is not known.
+        "epsilon_against_server": None if record.earlier_plans else against_server,
         "delta": plan.delta,
         "safe_to_share": not not_safe_because(setup, progress.round),
         "accountant": plan.accountant_used if plan.is_private else None,

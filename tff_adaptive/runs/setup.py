@@ -21,7 +21,7 @@ from tff_adaptive.keras_internals import all_layers
 from tff_adaptive.keys import derive_key
 from tff_adaptive.learning import recipes
 from tff_adaptive.learning.algorithm import Algorithm
-from tff_adaptive.learning.composer import build_learning_process
+from tff_adaptive.learning.composer import build_learning_process, check_random_streams
 from tff_adaptive.learning.feeds import ArrayFeed
 from tff_adaptive.learning.memory import Memory
 from tff_adaptive.learning.settings import BUILT_IN
@@ -207,12 +207,8 @@ def set_up(config: Config, source: Source, code: Code, record: Record | None) ->
         resuming.check_fingerprints(record, found, config)
         record = dataclasses.replace(record, flags=flags, fingerprints=fingerprints)
     else:
-        if plan.is_private and any(map(graph_hash.has_seeded_stream, graphs)):
-            raise UserError(
-                "The model or the algorithm calls tf.random with a fixed seed. Clients would share "
-                "that known stream, so one client's data would change the others' updates, which "
-                "the guarantee forbids. Leave out the seed, or use one of Keras's random layers."
-            )
+        if plan.is_private:
+            check_random_streams(graphs)
         scope = scopes.scope(flags, plan, fingerprints | prepared.fingerprint(), model, graphs)
         earlier = start.lineage.plans_on(division, config.model.starts_from_these_clients)
         reasons = _not_safe_because(config, raw, code, start.lineage)

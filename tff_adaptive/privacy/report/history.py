@@ -46,6 +46,8 @@ def warm_start(
         f"taken to be on the same clients, the final model has **epsilon {format_epsilon(total)}** "
         f"at delta {plan.delta:g}. This is the epsilon to quote."
     )
+    if not plan.trusts_server:
+        text += " Any epsilon against the server is for this run alone."
     if not alike:
         text += (
             " The runs define neighbours differently, so this total is for replacing one client's "
