@@ -65,9 +65,9 @@ def test_the_installed_tensorboard_starts_and_reads_the_run(finished):
 def test_the_seed_is_kept_with_the_checkpoints_alone(finished, small):
     seed = str(small["seed"]).encode()
     for file in filter(lambda path: path.is_file(), finished.output_dir.rglob("*")):
-        if file.parent.name == "checkpoints":
+        if file.parent.name == "checkpoints" or file.suffix in (".json", ".jsonl"):
             assert file.stat().st_mode & 0o777 == 0o600
-        else:
+        if file.parent.name != "checkpoints":
             assert seed not in file.read_bytes()
             assert seed.hex().encode() not in file.read_bytes()
 

@@ -87,6 +87,27 @@ def test_float_sums_equal_the_local_ones_bit_for_bit(pool):
             assert total([table[i] for i in tickets]) == expected
 
 
+def test_a_kernel_with_state_gives_the_bits_of_one_thread(pool):
+    @tff.tensorflow.computation(ROWS)
+    def normalized(row):
+        """oneDNN's kernel for this keeps a call's sizes and statistics in its own fields."""
+        x = tf.reshape(row, [1, -1, 64, 1])
+        ones = tf.ones(tf.shape(x)[1:2])
+        y, mean, _ = tf.compat.v1.nn.fused_batch_norm(x, ones, ones, data_format="NCHW")
+        return tf.reduce_sum(y[..., :8, :]) + tf.reduce_sum(mean)
+
+    @tff.federated_computation(tff.FederatedType(ROWS, tff.CLIENTS))
+    def summed(rows):
+        return tff.federated_sum(tff.federated_map(normalized, rows))
+
+    random = np.random.default_rng(0)
+    rows = [random.normal(n, 1, 64 * n).astype(np.float32) for n in range(1, 200)]
+    with on(Threads(1)):
+        expected = summed(rows)
+    with on(pool):
+        assert summed(rows) == expected
+
+
 def test_workers_compute_features_and_the_driver_keeps_what_fits(pool, on_stock_tff):
     with tf.Graph().as_default() as graph:
         x = tf.compat.v1.placeholder(tf.float32, [None])
