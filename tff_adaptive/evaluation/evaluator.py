@@ -31,15 +31,21 @@ class Scores:
 
 
 class Evaluator:
-    """Runs a model with the weights it has at the time, a batch per core."""
+    """Runs a model with its weights of the moment: a batch per core, or per worker if fewer."""
 
-    def __init__(self, model: WiredModel, loss: Loss, metrics: Sequence[Metric] = ()) -> None:
+    def __init__(
+        self,
+        model: WiredModel,
+        loss: Loss,
+        metrics: Sequence[Metric] = (),
+        workers: int | None = None,
+    ) -> None:
         def run(x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, ...]:
             outputs = model(x)
             return outputs, loss(y, outputs), tf.shape(model.task.rows(y, outputs)[0])[0]
 
         self._run = Function(run, *model.batch_specs)
-        self._task, self._metrics = model.task, metrics
+        self._task, self._metrics, self._workers = model.task, metrics, workers or math.inf
         self._label_dtype = model.batch_specs[1].dtype.as_numpy_dtype
         shape = model.batch_specs[0].shape[1:]
         has_rows = len(shape) == 1 and shape[0] <= _LONGEST_ROW and not model.task.vocabulary
@@ -69,7 +75,7 @@ class Evaluator:
         for metric in self._metrics:
             metric.keras.reset_state()
         batches, total_loss, total_count = [], 0.0, 0
-        with concurrent.futures.ThreadPoolExecutor(limits.cores()) as pool:
+        with concurrent.futures.ThreadPoolExecutor(int(min(limits.cores(), self._workers))) as pool:
             for loss, count, found, batch in pool.map(run, work):
                 batches.append(found)
                 total_loss, total_count = total_loss + loss * count, total_count + count

@@ -47,7 +47,9 @@ class Loop:
     def __init__(self, path: Path, setup: Setup, trainer: Trainer, console: Console) -> None:
         self._path, self._setup, self._trainer, self._console = path, setup, trainer, console
         plan = setup.schedule.plan
-        self._evaluator = Evaluator(setup.trained, setup.loss, setup.metrics)
+        self._evaluator = Evaluator(
+            setup.trained, setup.loss, setup.metrics, setup.config.runtime.workers
+        )
         self._scores: dict[str, Scores] = {}
         # Silos that sample at different rates are each accounted for.
         cost = len({silo.sampling_rate for silo in plan.silos}) ** 2 or 1
