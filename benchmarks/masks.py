@@ -30,6 +30,7 @@ def seconds(**flags: Any) -> tuple[float, float]:
 
     with mock.patch.object(secure_sums, "Session", session), tempfile.TemporaryDirectory() as out:
         flags |= {"rounds": WARM_UP + 2 * REPEATS, "output_dir": out, "eval_every": 0}
+        flags["schema"] = "exact"
         tff_adaptive.train(
             **SETTINGS, **flags, callback=lambda line: times.append(line["seconds"]), verbose=False
         )

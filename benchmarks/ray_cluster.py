@@ -52,6 +52,7 @@ TIMES = (
     "| driver's CPU a block, ms |"
 )
 SETTINGS = {
+    "schema": "exact",
     "sampling": "fixed",
     "noise_multiplier": 1.0,
     "accountant": "rdp",

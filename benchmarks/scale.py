@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import reporting
 
-PRIVATE_MLP = ["--model=mlp", "--noise_multiplier=1", "--eval_every=0"]
+PRIVATE_MLP = ["--model=mlp", "--schema=exact", "--noise_multiplier=1", "--eval_every=0"]
 
 
 @dataclasses.dataclass(frozen=True)

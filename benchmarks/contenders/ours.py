@@ -11,12 +11,14 @@ from tff_adaptive.cli import startup
 def main() -> None:
     given = workload.arguments()
     startup.prepare()
-    from tff_adaptive import train
+    from tff_adaptive import __version__, train
 
     train(
         data=given.data,
         output_dir=str(Path(given.data).with_name(f"run-{given.model}-{os.getpid()}")),
         model=given.model,
+        # The others are told the classes too. A `--baseline` from before 0.3.0 has no such flag.
+        **({} if __version__ == "0.1.0" else {"schema": "exact"}),
         **({"task": "next_token"} if given.model == "lstm" else {}),
         algorithm="fadabound",
         client_learning_rate=workload.LEARNING_RATE,

@@ -53,7 +53,7 @@ def keras_model(name: str) -> Any:
 
     if name == "lstm":
         return text.lstm((LENGTH,), TOKENS, text.Vocabulary(("",) * TOKENS), per_token=True)
-    return getattr(architectures, name)(SHAPE, CLASSES)
+    return getattr(architectures, "centred_mlp" if name == "mlp" else name)(SHAPE, CLASSES)
 
 
 def end_round() -> None:
