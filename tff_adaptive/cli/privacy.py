@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from tff_adaptive.cli import command
 from tff_adaptive.errors import UserError
-from tff_adaptive.privacy.settings import DEFAULTS_FOR_SILOS, PlanSizes, PrivacySettings
+from tff_adaptive.privacy.plan_settings import PlanSizes
+from tff_adaptive.privacy.settings import DEFAULTS_FOR_SILOS, PrivacySettings
 from tff_adaptive.settings import Settings, setting
 
 # The accountant takes a second to import, which --help and a bad flag should not wait for.

@@ -167,10 +167,10 @@ class Config:
                 raise UserError(
                     "--compression_bits and --secure_aggregation need --client_weighting=uniform."
                 )
-        quorum, asked = self.participation.quorum, self.run.clients_per_round
-        if quorum and asked and quorum > asked:
+        quorum, cohort = self.participation.quorum, self.run.clients_per_round
+        if quorum and cohort and quorum > cohort:
             raise UserError(
-                f"--quorum={quorum} is more than the --clients_per_round={asked} who are sampled, "
+                f"--quorum={quorum} is more than the --clients_per_round={cohort} who are sampled, "
                 "so it would cost privacy and close few rounds. Lower it, or sample more clients."
             )
         if privacy.secure_aggregation and self.runtime.runtime == "tff":

@@ -19,27 +19,27 @@ def seed_secret(seed: int) -> bytes:
 
 def resumed_config(record: Record, given: Mapping[str, Any]) -> Config:
     """Returns the stored settings with the changes that a resume allows."""
-    asked = with_preset(given)
-    asked.pop("preset", None)
-    if asked.get("noise_multiplier") == record.noise_multiplier:
-        del asked["noise_multiplier"]  # As an extended run's flags.txt has it.
-    if "bands" in record.design and asked.get("bands") == record.design["bands"]:
-        del asked["bands"]
-    if "runtime" in asked:
-        asked.setdefault("ray_address", None)
+    changes = with_preset(given)
+    changes.pop("preset", None)
+    if changes.get("noise_multiplier") == record.noise_multiplier:
+        del changes["noise_multiplier"]  # As an extended run's flags.txt has it.
+    if "bands" in record.design and changes.get("bands") == record.design["bands"]:
+        del changes["bands"]
+    if "runtime" in changes:
+        changes.setdefault("ray_address", None)
     before = Config.from_flags(record.flags)
     stored = before.flags()
-    if not {stored["algorithm"], asked.get("algorithm", stored["algorithm"])} & BUILT_IN.keys():
-        stored["algorithm"] = asked.pop("algorithm", stored["algorithm"])  # Its file may move.
-    for name, value in asked.items():
+    if not {stored["algorithm"], changes.get("algorithm", stored["algorithm"])} & BUILT_IN.keys():
+        stored["algorithm"] = changes.pop("algorithm", stored["algorithm"])  # Its file may move.
+    for name, value in changes.items():
         if name in ("algorithm", "server_optimizer") and value != stored[name]:
             raise _changed(name, value, stored[name])
-    config = Config.from_flags(overlay(stored, asked))
+    config = Config.from_flags(overlay(stored, changes))
 
     old, new = before.flags(), config.flags()
     if (old["initial_model"] is None) != (new["initial_model"] is None):
         raise _changed("initial_model", new["initial_model"], old["initial_model"])
-    for name in sorted(new, key=lambda name: name not in asked):
+    for name in sorted(new, key=lambda name: name not in changes):
         if new[name] != old[name] and FLAGS[name].role not in _MAY_CHANGE:
             raise _changed(name, new[name], old[name])
     old_budget, budget = before.privacy.budget, config.privacy.budget

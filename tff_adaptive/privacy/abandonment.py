@@ -11,7 +11,8 @@ import math
 import numpy as np
 from scipy import stats
 
-from tff_adaptive.privacy.settings import PlanSizes, PrivacySettings
+from tff_adaptive.privacy.plan_settings import PlanSizes
+from tff_adaptive.privacy.settings import PrivacySettings
 
 # The probability that the masking protocol fails in a round within its bound on dropouts.
 PROTOCOL_FAILURE = 2.0**-40

@@ -14,8 +14,8 @@ from tff_adaptive.privacy.abandonment import Turnout
 from tff_adaptive.privacy.accounting import Accountant, Charge, SearchDpEvent
 from tff_adaptive.privacy.mechanisms.base import Mechanism
 from tff_adaptive.privacy.neighbours import Neighbours
+from tff_adaptive.privacy.plan_settings import PlanSettings
 from tff_adaptive.privacy.samplers.base import Sampler
-from tff_adaptive.privacy.settings import PlanSettings
 from tff_adaptive.privacy.silos import Silo
 from tff_adaptive.privacy.trust.base import NoNoise, Trust
 from tff_adaptive.privacy.trust.silos import InSilos

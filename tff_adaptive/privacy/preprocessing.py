@@ -9,7 +9,8 @@ from tff_adaptive.errors import UserError
 from tff_adaptive.privacy import accounting, catalog
 from tff_adaptive.privacy.accounting import Accountant, Charge, Event
 from tff_adaptive.privacy.neighbours import Neighbours
-from tff_adaptive.privacy.settings import PlanSettings, PrivacySettings
+from tff_adaptive.privacy.plan_settings import PlanSettings
+from tff_adaptive.privacy.settings import PrivacySettings
 
 
 def charge(plan: PlanSettings, neighbours: Neighbours) -> Charge:

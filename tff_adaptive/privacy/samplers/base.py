@@ -11,7 +11,7 @@ from tff_adaptive.errors import UserError
 from tff_adaptive.privacy.accounting import Event
 from tff_adaptive.privacy.mechanisms.base import Mechanism
 from tff_adaptive.privacy.neighbours import Neighbours
-from tff_adaptive.privacy.settings import PlanSettings
+from tff_adaptive.privacy.plan_settings import PlanSettings
 from tff_adaptive.privacy.strategies import Pattern
 
 # Gives the secret generator of a round, counted from 1. Number 0 is for the run as a whole.
