@@ -19,8 +19,9 @@ from tff_adaptive.audit.canaries import flat, instrumented
 from tff_adaptive.audit.run import observe
 from tff_adaptive.audit.settings import AuditSettings
 from tff_adaptive.cli import audit as cli
-from tff_adaptive.config.config import Config
+from tff_adaptive.config.resolve import resolve
 from tff_adaptive.console import Console
+from tff_adaptive.data.load import load_source
 from tff_adaptive.data.population import Population
 from tff_adaptive.errors import UserError
 from tff_adaptive.participation import sampling
@@ -29,10 +30,12 @@ from tff_adaptive.privacy.plan import PrivacyPlan
 from tff_adaptive.privacy.samplers import min_separation
 from tff_adaptive.privacy.settings import PrivacySettings
 from tff_adaptive.runs import setup, trainer
-from tff_adaptive.runs.api import train
-from tff_adaptive.user_code import name_of
+from tff_adaptive.runs.api import loader, train
+from tff_adaptive.store import folder
+from tff_adaptive.user_code import FROM_PYTHON, name_of
 
 RUN = {"rounds": 16, "clients_per_round": 40, "algorithm": "fedavg", "seed": 1, "workers": 1}
+RUN["schema"] = "public"
 
 
 def linear(input_shape, num_classes):
@@ -177,10 +180,11 @@ def test_without_canaries_the_audit_sees_the_model_that_training_exports(
 ):
     flags = {**RUN, "rounds": 3, "epsilon": 4}
     trained = train(data=population, model=linear, output_dir=tmp_path, verbose=False, **flags)
-    config = Config.from_flags(flags | {"model": name_of(linear)})
-    same_keys = setup.set_up(config, population, setup.Code(linear), None).record
-    code = setup.Code(linear, instrument=functools.partial(instrumented, config, population))
-    ready = setup.set_up(config, population, code, same_keys)
+    given = flags | {"model": name_of(linear), "data": FROM_PYTHON}
+    with folder.claim(tmp_path, resume=True) as same_keys:
+        config, source = resolve(given, loader(load_source, population), same_keys)
+    code = setup.Code(linear, instrument=functools.partial(instrumented, config))
+    ready = setup.set_up(config, source, code, same_keys)
     with tempfile.TemporaryFile() as store:
         seen = observe(ready, 0, store, Console(False))
     np.testing.assert_allclose(-seen.final_change, flat(trained.model.get_weights()), atol=1e-6)

@@ -20,7 +20,7 @@ def outputs_and_gradients(model, x):
         return [y, *map(tf.convert_to_tensor, tape.gradient(loss, [x, *model.weights]))]
 
     graph = run.get_concrete_function().graph
-    return run(x), any(op.type == "IdentityN" for op in graph.get_operations())
+    return run(x) + run(x[:, :1]), any(op.type == "IdentityN" for op in graph.get_operations())
 
 
 def model_of(*stack):
@@ -34,21 +34,20 @@ def plain(**options):
 @pytest.mark.parametrize(
     ("build", "is_replaced"),
     [
-        (lambda: [plain()], True),
         (lambda: [plain(return_sequences=True, go_backwards=True), plain()], True),
         (lambda: [layers.Bidirectional(plain(return_sequences=True), dtype="float64")], True),
         (lambda: [layers.Masking(dtype="float64"), plain()], False),
-        (lambda: [plain(activation="relu")], False),
-        (lambda: [plain(use_bias=False)], False),
+        (lambda: [plain(activation="relu"), layers.RepeatVector(2), plain(use_bias=False)], False),
     ],
 )
-@pytest.mark.parametrize("steps", [1, 6])
-def test_outputs_and_gradients_are_those_of_keras(build, is_replaced, steps):
-    model, x = model_of(*build()), np.random.default_rng(0).normal(size=(4, steps, 3))
+def test_outputs_and_gradients_are_those_of_keras(build, is_replaced):
+    x = np.random.default_rng(0).normal(size=(4, 6, 3))
     x[0, 1:] = 0
-    with keras_internals.with_calls(model, lstm.faster_call):
-        found, replaced = outputs_and_gradients(model, x)
-    expected, still_replaced = outputs_and_gradients(model, x)
+    with keras_internals.without_cudnn_twins():
+        model = model_of(*build())
+        with keras_internals.with_calls(model, lstm.faster_call):
+            found, replaced = outputs_and_gradients(model, x)
+        expected, still_replaced = outputs_and_gradients(model, x)
     assert (replaced, still_replaced) == (is_replaced, False)
     for got, wanted in zip(found, expected, strict=True):
         np.testing.assert_allclose(got, wanted, rtol=1e-9, atol=1e-12)
