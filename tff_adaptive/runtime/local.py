@@ -113,11 +113,11 @@ class ExecutionContext(tff.framework.SyncContext):
         # By identity, since hashing a computation serializes it.
         key = id(computation)
         if key not in self._programs:
-            self._programs[key] = Program(computation, self._with_kernels)
+            self._programs[key] = Program(computation, self.with_kernels)
             weakref.finalize(computation, self._programs.pop, key)
         return self._programs[key]
 
-    def _with_kernels(self, work: tf.Graph) -> tuple[Any, tuple[bytes, ...]]:
+    def with_kernels(self, work: tf.Graph) -> tuple[Any, tuple[bytes, ...]]:
         if self._native_kernels and not tf.config.get_visible_devices("GPU"):
             try:
                 return rewrite.with_kernels(work)
