@@ -256,7 +256,7 @@ def _levels(rows: Rows, schema: Schema, *, quiet: bool = False) -> np.ndarray:
             block = _as_bytes(_shaped(part[some], wanted, rows.place, start), images, counts)
             counts[2] += len(block) * (block.shape[3] > shape[2])
             x[start:][some][: len(block)] = _fitted(block, shape)
-    if counts[0] > x.size / 2 or (counts[0] > 0.05 * x.size > 0 and schema.basis != "noised"):
+    if counts[0] > x.size * (0.5 if schema.basis == "noised" else 0.05) and not rows.is_forgiven:
         raise UserError(
             f"{counts[0] / x.size:.0%} of the pixels of {rows.source} are outside {images.black:g} "
             f"to {images.white:g}. Give the values of black and white, as in --pixel_range=-1,1."

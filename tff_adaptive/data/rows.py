@@ -63,12 +63,14 @@ class Request:
         schema: A declared or a trained model's schema, whose columns are looked for first.
         labelled: Whether to read labels, clients and splits. Data to predict for needs none.
         constants: Columns that the file's folders give it, as in `user=7/part.parquet`.
+        keeps_ids: Whether, without labels, the columns that look like clients' ids are still read.
     """
 
     settings: DataSettings
     schema: Schema | None = None
     labelled: bool = True
     constants: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    keeps_ids: bool = False
 
     @property
     def wants_text(self) -> bool:
@@ -155,6 +157,8 @@ class Rows:
         format: `idx`, `mnist`, `pictures`, `workbook`, or a text table's separator.
         files: In data to predict for, the file of each image.
         notes: Sentences that depend on the header and the flags alone.
+        is_forgiven: Whether cells that do not fit are coerced however many they are. At a real
+            site, a refusal would tell the server on which side of a threshold their count lies.
     """
 
     source: str
@@ -181,6 +185,7 @@ class Rows:
     format: str | None = None
     files: Sequence[str] = ()
     notes: tuple[str, ...] = ()
+    is_forgiven: bool = False
 
     def __len__(self) -> int:
         return len(self.inputs[0])

@@ -69,7 +69,8 @@ def find_roles(
     if not request.labelled:
         known = at([*settings.ignore_columns, settings.label_column, settings.client_column])
         known += at([*schema.label_columns, schema.client_column]) if schema else []
-        usual = [i for i, n in enumerate(names) if naming.has_role(n, naming.CLIENT + naming.LABEL)]
+        roles = naming.LABEL if request.keeps_ids else naming.CLIENT + naming.LABEL
+        usual = [i for i, name in enumerate(names) if naming.has_role(name, roles)]
         return Roles([], None, None, [], {*known, *usual, *splits, *left_out} - set(inputs))
 
     ignored, person = naming.ignored(names, source, settings), None
