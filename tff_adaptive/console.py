@@ -51,7 +51,7 @@ class Console:
         split = "validation" if f"validation_{self._metric}" in line else "test"
         score = line.get(f"{split}_{self._metric}")
         for name, value, form in [
-            ("training loss", line["train_loss"], ".3f"),
+            ("training loss", line.get("train_loss"), ".3f"),
             (f"{split} {self._metric}", score, ".2%" if self._metric == "accuracy" else ".3f"),
             ("epsilon", line["epsilon"], ".4f"),
         ]:

@@ -87,6 +87,10 @@ class Loop:
         self._board = Board(path / layout.TENSORBOARD, setup.record.flags, plan.is_private, earlier)
         _assign(setup.model, self._progress)  # Features come from the checkpoint's frozen weights.
 
+    @property
+    def progress(self) -> Progress:
+        return self._progress
+
     def try_saving(self) -> None:
         """A model that cannot be saved should fail now, not after training."""
         if not (self._path / layout.MODEL).exists():
@@ -129,7 +133,8 @@ class Loop:
         if self._setup.own_algorithm.personal_weights and "test" in scores:
             shared = self._score(self._progress, "test", 0, by_client=False).metrics
             more = {f"shared_model_test_{name}": value for name, value in shared.items()}
-        if (plan := self._setup.schedule.plan).metrics_stddev:
+        more |= self._trainer.conclude()
+        if (plan := self._setup.schedule.plan).metrics_stddev and not plan.real_sites:
             split = plan.metrics_split
             apart = self._score(self._progress, split, 0, True) if split in scores else None
             more |= released_metrics.release(self._setup, apart)
@@ -192,6 +197,8 @@ class Loop:
                 f"Warning: in round {number}, some units' gradients were not finite. They count "
                 f"as zero. {diagnosis.advice_on_divergence(setup)}"
             )
+        if lost is None:  # Real sites do not tell.
+            return
         trained = np.count_nonzero(setup.population.train.sizes[played.outcome.reported])
         self._lost_rounds = 0 if lost < trained else self._lost_rounds + bool(lost)
         if self._lost_rounds >= min(_MOST_LOST_ROUNDS, setup.schedule.plan.rounds):

@@ -84,10 +84,12 @@ def introduction(ready: Setup, path: Path) -> list[str]:
         lines.append("Secure aggregation's masks are skipped. The sum and bytes are unchanged.")
     trainable = ready.trainable_weights
     gpus = tf.config.list_physical_devices("GPU")
+    held = f"{len(population.train):,} clients with {len(population.train.y):,} training examples"
+    if plan.real_sites:
+        held = f"at the sites {', '.join(population.train.ids)}, with examples"
     return [
         *lines,
-        f"Data: {len(population.train):,} clients with {len(population.train.y):,} training "
-        f"examples {ready.task.describe_targets()}.",
+        f"Data: {held} {ready.task.describe_targets()}.",
         *ready.notes,
         *ready.schedule.traffic.download.describe(),
         *noise_check.before_training(plan, trainable),
@@ -101,6 +103,8 @@ def introduction(ready: Setup, path: Path) -> list[str]:
 def conclusion(ready: Setup, summary: Mapping[str, Any], path: Path) -> list[str]:
     test = {k.removeprefix("test_"): v for k, v in summary.items() if k.startswith("test_")}
     score = f"Test {ready.task.describe_scores(test)}" if test else "No test data"
+    if ready.schedule.plan.real_sites:
+        score = "Trained on the sites, which keep their exact scores"
     if test and ready.own_algorithm.personal_weights:
         score += f" with each client's own model from {layout.PERSONAL}"
     privacy = "without a privacy guarantee"

@@ -27,6 +27,7 @@ _DESIGN = (
     "metrics_noise_multiplier",
     "silo_noise_ratios",
     "search",
+    "real_sites",
 )
 
 

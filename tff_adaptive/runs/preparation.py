@@ -21,7 +21,7 @@ from tff_adaptive.data.preprocessing import fitting
 from tff_adaptive.data.preprocessing.encoding import encoded, has_gaps
 from tff_adaptive.data.release import Release
 from tff_adaptive.data.schema import Schema
-from tff_adaptive.data.source import Source
+from tff_adaptive.data.source import Outline, Source
 from tff_adaptive.errors import UserError
 from tff_adaptive.privacy import normal, preprocessing
 from tff_adaptive.privacy.plan import PrivacyPlan
@@ -114,7 +114,8 @@ def prepare(config: Config, source: Source, secret: bytes) -> Prepared:
         expected = dataclasses.replace(expected, categorical=())
     if not (can_release or expected.is_empty or not privacy.is_private):
         raise _untrusted(config, known, expected)
-    budget = _Budget.of(config, source, None if known else given, expected, secret)
+    outline, clients = source.outline, source.units.client
+    budget = _Budget.of(config, outline, clients, None if known else given, expected, secret)
 
     schema = known or settle.settle(given, budget.parts)
     schema = dataclasses.replace(schema, placeholders=privacy.is_private)
@@ -137,6 +138,20 @@ def prepare(config: Config, source: Source, secret: bytes) -> Prepared:
         )
     unused = _unused_flags(schema, unknowns, is_inherited, bool(budget.charge))
     return Prepared(schema, raw, tuple(notes), budget.charge, unused)
+
+
+def for_sites(config: Config, empty: Population, outline: Outline) -> tuple[Prepared, bool]:
+    """Budgets for a declared schema. Also returns whether real sites have scales to find."""
+    scaling, is_private = scales_privately(config), config.privacy.is_private
+    schema = fitting.with_flags(empty.schema, config.preprocessing, scaling, False)
+    unknowns = fitting.Unknowns.of(schema, scaling, False)
+    charge = _Budget.of(config, outline, np.arange(outline.clients), None, unknowns, b"").charge
+    categories = {i: () for i, column in enumerate(schema.columns) if column.is_categorical}
+    raw = dataclasses.replace(empty, schema=schema, categories=categories)
+    notes = (_BASES[schema.basis],) * is_private
+    unused = _unused_flags(schema, unknowns, False, bool(charge))
+    prepared = Prepared(schema, raw, notes, charge | {"real_sites": True}, unused)
+    return prepared, unknowns.has_scales
 
 
 def _is_scaled(schema: Schema) -> bool:
@@ -188,7 +203,8 @@ class _Budget:
     @staticmethod
     def of(
         config: Config,
-        source: Source,
+        outline: Outline,
+        client_of_unit: np.ndarray,
         given: settle.Given | None,
         expected: fitting.Unknowns,
         secret: bytes,
@@ -198,12 +214,12 @@ class _Budget:
             return _Budget(Release())
         if not asked and expected.is_empty:
             return _Budget(Release(math.inf))
-        units, clients, silos = source.outline.units, source.outline.clients, None
+        units, clients, silos = outline.units, outline.clients, None
         if config.data.has_silos and config.privacy.silos_preprocess_apart:
-            silos = source.units.client
+            silos = client_of_unit
         # A person in several silos is in the release of each.
         releases = 1 if silos is None else min(config.privacy.max_silos_per_unit, clients)
-        noise = _noise_for_whole_budget(config, source) * math.sqrt(releases)
+        noise = _noise_for_whole_budget(config, outline) * math.sqrt(releases)
         whole = noise * math.sqrt(1 if silos is None else clients)
         shares = given.shares(whole) if given else {}
         total = sum(shares.values()) + sum(expected.shares(whole, units))
@@ -245,10 +261,10 @@ def add_noise(total: np.ndarray, stddev: float, key: np.ndarray) -> np.ndarray:
     return normal.add_noise(total, stddev, unit).numpy().astype(np.float64)
 
 
-def _noise_for_whole_budget(config: Config, source: Source) -> float:
-    privacy, epsilon, units = config.privacy, None, source.outline.units
+def _noise_for_whole_budget(config: Config, outline: Outline) -> float:
+    privacy, epsilon, units = config.privacy, None, outline.units
     if privacy.noise_multiplier and config.data.has_silos:
-        batch = config.client.batch_size * source.outline.clients
+        batch = config.client.batch_size * outline.clients
         cohort, steps = min(batch or units, units), config.client.steps_per_round
         steps *= config.run.rounds or _NOMINAL_ROUNDS
         epsilon = _nominal_epsilon(units, cohort, privacy.noise_multiplier, privacy.delta, steps)

@@ -21,10 +21,10 @@ class RoundMetrics:
       watched: What an audit of silos keeps track of.
     """
 
-    train_loss: float
+    train_loss: float | None
     train_accuracy: float | None
     clients: int
-    non_finite_clients: int
+    non_finite_clients: int | None
     upload_bytes: int
     download_bytes: int
     frozen_download_bytes: int | None = None

@@ -124,8 +124,13 @@ class Setup:
         return _other_aggregator(self.config, self.own_algorithm) is None
 
 
-def set_up(config: Config, source: Source, code: Code, record: Record | None) -> Setup:
-    """Builds the model, the plan and the round. With a `record`, checks that they are its run's."""
+def set_up(
+    config: Config, source: Source | preparation.Prepared, code: Code, record: Record | None
+) -> Setup:
+    """Builds the model, the plan and the round. With a `record`, checks that they are its run's.
+
+    For real sites, `source` is already prepared, and has no rows.
+    """
     secret = _secret(config, record)
     own = code.algorithm or recipes.named_algorithm(config.client)
     if own.aggregator is not None:
@@ -136,7 +141,9 @@ def set_up(config: Config, source: Source, code: Code, record: Record | None) ->
         config = config.with_defaults(train_alone=False)
     if code.search and (own.aggregator or own.personal_weights):
         raise UserError("--private_selection takes no own aggregator and no personal_weights.")
-    if record is None and code.search:
+    if isinstance(source, preparation.Prepared):
+        prepared = source
+    elif record is None and code.search:
         prepared = preparation.resumed(source, code.search)
         prepared = dataclasses.replace(prepared, charge=code.search["charge"])
     elif record is None:
@@ -212,6 +219,8 @@ def set_up(config: Config, source: Source, code: Code, record: Record | None) ->
         scope = scopes.scope(flags, plan, fingerprints | prepared.fingerprint(), model, graphs)
         earlier = start.lineage.plans_on(division, config.model.starts_from_these_clients)
         reasons = _not_safe_because(config, raw, code, start.lineage)
+        if plan.real_sites:  # Their noise owes nothing to the server's seed.
+            reasons = [reason for reason in reasons if reason is not Reason.SEED]
         record = Record(
             flags=flags,
             secret=secret.hex(),

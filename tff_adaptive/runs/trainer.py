@@ -186,6 +186,10 @@ class Trainer:
         metrics = RoundMetrics.of(self._setup, measured, outcome, abandoned, new)
         return Round(kept.rejoined(state, whole), outcome, metrics, time.perf_counter() - began)
 
+    def conclude(self) -> dict[str, Any]:
+        """Is called once the model has its final weights. Returns entries for the summary."""
+        return {}
+
     def _key(self, *purpose: str | int) -> np.ndarray:
         return derive_key(self._setup.secret, self._setup.record.scope, *purpose)
 

@@ -6,7 +6,7 @@ from typing import Any
 from tff_adaptive.privacy.accounting import format_epsilon
 from tff_adaptive.privacy.lineage import OLD_NOISE_ROUNDS
 from tff_adaptive.privacy.plan import PrivacyPlan
-from tff_adaptive.privacy.report import history, method, references, silos
+from tff_adaptive.privacy.report import history, method, references, silos, sites
 from tff_adaptive.privacy.report.console import clipping_line, delta_warning, projection_lines
 from tff_adaptive.privacy.report.text import escaped
 from tff_adaptive.privacy.sharing import Reason, verdict
@@ -87,10 +87,11 @@ def privacy_report(
         method.table(plan, rounds_run),
         "## Mechanism",
         *method.paragraphs(plan, rounds_run),
+        *(sites.paragraphs(plan) if plan.real_sites else []),
         *method.secure_aggregation(plan, masks_skipped),
         "## Conditions",
         "\n".join(f"- {condition}" for condition in conditions),
-        _NOT_COVERED.format(
+        (sites.NOT_COVERED if plan.real_sites else _NOT_COVERED).format(
             summary="" if is_release else "`summary.json`, ",
             model_is_safe=safe,
             search="Any other search" if plan.search else "The search",

@@ -78,7 +78,7 @@ def _metrics(plan: PrivacyPlan) -> list[str]:
 
 
 def secure_aggregation(plan: PrivacyPlan, masks_skipped: bool) -> list[str]:
-    if not plan.secure_aggregation:
+    if not plan.secure_aggregation or plan.real_sites:
         return []
     text = (
         "The sum uses secure aggregation, simulated in one process. The protocol withstands an "

@@ -60,8 +60,9 @@ def other_adversaries(plan: PrivacyPlan, rounds: int) -> list[str]:
         format_epsilon(plan.epsilon_of(plan.charge(0) + trust.charge_with_shares(shares, rounds)))
         for shares in (trust.honest_silos, trust.honest_silos - 1)
     )
+    follows = "" if plan.real_sites else ", which follows the protocol"
     return [
-        f"**Against the server**, which follows the protocol, the guarantee is **epsilon "
+        f"**Against the server**{follows}, the guarantee is **epsilon "
         f"{of_server}**: only the shares of the {trust.honest_silos} honest silos that a sum must "
         f"hold are counted. **Against another silo**, which also knows its own share, it is "
         f"**epsilon {of_silo}**."

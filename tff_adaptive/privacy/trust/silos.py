@@ -138,4 +138,6 @@ class NoiseInShares(_SharedNoise):
         return self.charge_with_shares(self.honest_silos, rounds)
 
     def adversary(self) -> str:
+        if self.plan.real_sites:
+            return "It holds against the server, and so for the model too."
         return "It holds against anyone who sees the model after every round and knows no share."
