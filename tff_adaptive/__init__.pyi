@@ -6,6 +6,7 @@ from .aggregation.secure_sum import SecureFixedPointSumFactory as SecureFixedPoi
 from .data.population import Population as Population
 from .evaluation.prediction import predict as predict
 from .exports.api import export as export
+from .federation.entry import train as train
 from .learning.algorithm import Algorithm as Algorithm
 from .learning.builders import build_fadabound as build_fadabound
 from .learning.builders import build_fadam as build_fadam
@@ -16,7 +17,6 @@ from .optimizers.keras_adabound import AdaBound as AdaBound
 from .optimizers.tff_adabound import build_adabound as build_adabound
 from .participation.fleet import build_fleet as build_fleet
 from .privacy.plan import PrivacyPlan as PrivacyPlan
-from .runs.api import train as train
 from .runtime.local import set_local_execution_context as set_local_execution_context
 
 __version__: str

@@ -40,13 +40,18 @@ def _train(argv: list[str]) -> None:
     filed, typed = filed_and_typed(argv)
     startup.prepare()
     from tff_adaptive.data.load import load_source
+    from tff_adaptive.federation import entry
     from tff_adaptive.runs.api import train_with
+
+    if entry.is_federated(flags := config.overlay(filed, typed)):
+        entry.train_on_sites(flags, after_imports=startup.after_imports)
+        return
 
     def load(settings: Any) -> Any:
         with startup.importing_beside(settings.data):
             return load_source(settings)
 
-    train_with(load, config.overlay(filed, typed), typed=typed, after_imports=startup.after_imports)
+    train_with(load, flags, typed=typed, after_imports=startup.after_imports)
 
 
 def main() -> None:

@@ -68,6 +68,11 @@ class RunSettings(Settings):
         "Continue the run in --output_dir, with the settings that it was started with.",
         role=Role.LAUNCH,
     )
+    federation: str | None = setting(
+        None,
+        "Train on real sites, in place of --data: the admin's kit from `federation.py init`.",
+        role=Role.LAUNCH,
+    )
     seed: int | None = setting(
         None,
         "Makes the run repeatable. The guarantee then holds only while the seed stays secret. "
@@ -130,6 +135,8 @@ class RunSettings(Settings):
             raise UserError("--rounds and --megabytes each set the run's length. Give only one.")
         if self.rounds is None and self.megabytes is None:
             object.__setattr__(self, "rounds", DEFAULT_ROUNDS)
+        if self.federation is not None:  # `train` takes it out before it makes these settings.
+            raise UserError("Only train takes --federation. Tune, audit and plan in simulation.")
         if self.resume and self.output_dir is None:
             raise UserError("--resume needs --output_dir, the folder of the run to continue.")
 

@@ -74,7 +74,10 @@ class ParticipationSettings(Settings):
         needs=[_DEVICES],
     )
     deadline_seconds: float | None = setting(
-        None, "Close a round after this much simulated time. It costs no privacy.", above=0
+        None,
+        "Close a round after this much simulated time, or real time with --federation. It costs "
+        "no privacy.",
+        above=0,
     )
     quorum: int | None = setting(
         None,

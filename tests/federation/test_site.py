@@ -1,0 +1,169 @@
+"""One site, against a server that the test plays."""
+
+import itertools
+import json
+
+import numpy as np
+import pytest
+
+from tff_adaptive.errors import UserError
+from tff_adaptive.federation import code, messages
+from tff_adaptive.federation.messages import Message, Reason, Refusal, Refused
+
+numbers = itertools.count(1)
+
+
+def ask(site, request, body=b""):
+    reply = site.answer(Message(next(numbers), request, body).encode())
+    _, content, body = Message.decode(reply, messages.REPLIES)
+    return content.reason if isinstance(content, Refused) else body or content
+
+
+def describing(federation, unit="example", **changes):
+    schema = json.loads((federation.folder / "schema.json").read_text()) | changes
+    return messages.Describe(data_schema=schema, privacy_unit=unit)
+
+
+def test_a_site_judges_every_request_itself(federation):
+    federation.start(budget=10.0)
+    federation.train(epsilon=1.0, rounds=2, feature_scaling="none")
+    federation.stop("abcd")
+    sent = [payload for by, _, payload in federation.network.sent if "admin" in by and payload]
+    recorded = {type(m.content): m for m in (Message.decode(p, messages.REQUESTS) for p in sent)}
+    kinds = messages.Offer, messages.Begin, messages.Train, messages.Finish
+    offer, begin, train, finish = (recorded[kind].content for kind in kinds)
+    model, weights = recorded[messages.Train].body, recorded[messages.Finish].body
+    answer, spent = federation.replies("a")[-2].body, federation.account("a").spent
+    site = federation.site("a", budget=10.0)
+
+    def offering(flags=(), plan=(), **changes):
+        terms = offer.terms
+        changes |= {"flags": terms.flags | dict(flags), "plan": terms.plan | dict(plan)}
+        return messages.Offer(terms=terms.model_copy(update=changes), rounds=3)
+
+    def beginning(offered):
+        assert ask(site, offered) == messages.Done()
+        return ask(site, begin.model_copy(update={"run": offered.terms.digest}))
+
+    for reason, offered in [
+        (Reason.BUDGET, offering(plan={"noise_multiplier": 0.1})),
+        (Reason.BUDGET, offering(plan={"silo_noise_ratios": [1e-3, 1, 1, 1]})),
+        (Reason.GUARANTEE, offering(plan={"noise_multiplier": 0})),
+        (Reason.SETTINGS, offering(plan={"noise_at": "server", "steps_per_round": 1})),
+        (Reason.SETTINGS, offering(flags={"initial_model": "/etc"})),
+        (Reason.SETTINGS, offering(flags={"runtime": "ray"})),
+        (Reason.PROTOCOL, offering(plan={"real_sites": False})),
+        (Reason.PROTOCOL, offering(units=offer.terms.units | {"stranger": 5})),
+        (Reason.UNIT, offering(plan={"privacy_unit": "ward"})),
+        (Reason.CODE, offering(flags={"model": "os:getcwd"})),
+        (Reason.CODE, offering(flags={"metrics": ["os:getcwd"]})),
+        (Reason.CODE, offering(flags={"loss": "huber"})),
+        (
+            Reason.DATA,
+            offering(
+                units=offer.terms.units | {"a": 900},
+                plan={"silo_units": [900, *offer.terms.plan["silo_units"][1:]]},
+            ),
+        ),
+    ]:
+        assert ask(site, offered) is reason
+        assert ask(site, train, model) is Reason.NO_RUN
+    # The plan that was priced is not the one that these flags build.
+    assert beginning(offering(flags={"noise_multiplier": 0.1})) is Reason.SETTINGS
+
+    assert beginning(offering()) == messages.Done()
+    at = {number: train.model_copy(update={"round": number}) for number in (1, 2, 3, 4)}
+    other = bytes(len(model))
+    assert ask(site, at[2], model) == answer
+    assert ask(site, at[2], other) is Reason.ANSWERED
+    assert ask(site, at[1], model) is Reason.ANSWERED
+    assert ask(site, at[4], model) is Reason.NO_RUN
+    assert ask(site, at[3], model[:-4]) is Reason.PROTOCOL
+    assert ask(site, finish, bytes(len(weights))) is Reason.ANSWERED
+    assert ask(site, messages.Estimate(run=train.run, totals=[])) is Reason.BUDGET
+    assert ask(site, messages.Estimate(run=train.run, totals=[[1.0]])) is Reason.PROTOCOL
+    assert ask(site, messages.Advertise(run=train.run, round=3)) is Reason.PROTOCOL
+    assert Message.decode(site.answer(b"\xff" * 9), [Refused]).content.reason is Reason.PROTOCOL
+    assert federation.account("a").spent == spent
+
+    # No model, however wild, makes it fail or send anything but a finite update.
+    update = ask(site, at[3], b"\xff" * len(model))
+    assert len(update) == len(answer) and np.isfinite(np.frombuffer(update[8:], np.float32)).all()
+    assert federation.account("a").spent > spent
+
+
+def test_no_cell_changes_what_a_site_says_of_a_schema(federation):
+    site = federation.site("a")
+    usual = ask(site, describing(federation))
+    assert usual == messages.Described(units=90)
+    for changes in [
+        {"classes": ["nobody", "has these"]},
+        {"own_splits": []},
+        {"client_column": "ward", "columns": [{"name": "age"}]},
+        {"label_columns": ["ward"], "classes": ["east", "x"], "columns": [{"name": "age"}]},
+    ]:
+        assert ask(site, describing(federation, **changes)) == usual
+    assert "no row fits" in federation.said["a"][0]
+
+
+def test_a_missing_column_is_named_to_the_operator_alone(federation):
+    site = federation.site("a")
+    assert ask(site, describing(federation, columns=[{"name": "weight"}])) is Reason.DATA
+    assert "lacks the columns" in federation.said["a"][-1] and "weight" in federation.said["a"][-1]
+    assert ask(site, describing(federation, unit="ward")) is Reason.UNIT
+
+
+def test_a_pinned_schema_is_checked_at_once_and_no_other_is_taken(federation):
+    schema = federation.folder / "schema.json"
+    site = federation.site("a", schema=schema)
+    assert ask(site, describing(federation)) == messages.Described(units=90)
+    assert ask(site, describing(federation, classes=["yes", "x"])) is Reason.DATA
+    file = federation.folder / "b.csv"
+    file.write_text(file.read_text().replace("yes", "ja").replace("no", "nein"))
+    with pytest.raises(UserError, match="not one of the classes"):
+        federation.site("b", schema=schema)
+
+
+def test_rows_are_not_taken_for_people_where_a_column_names_them(federation):
+    file = federation.folder / "a.csv"
+    header, *rows = file.read_text().splitlines()
+    file.write_text(
+        "\n".join([f"patient_id,{header}", *(f"{i // 3},{r}" for i, r in enumerate(rows))])
+    )
+    with pytest.raises(UserError, match="--privacy_unit=patient_id"):
+        federation.site("a")
+    federation.stop("a")
+    site = federation.site("a", privacy_unit="patient_id")
+    assert ask(site, describing(federation, "patient_id")) == messages.Described(units=30)
+
+
+def test_only_an_allowed_files_own_functions_run(tmp_path):
+    theirs, ours = tmp_path / "theirs.py", tmp_path / "ours.py"
+    for file in (theirs, ours):
+        file.write_text("from os import getcwd\n\ndef build(shape, classes): ...\n")
+    allowed = code.Allowed([str(ours), "package:loss"])
+    sent = code.by_content({"model": f"{theirs}:build", "loss": "package:loss", "metrics": ["auc"]})
+    assert str(tmp_path) not in repr(sent)
+    assert allowed.local(sent) == sent | {"model": f"{ours}:build"}
+    for spec in (sent["model"].replace("build", "getcwd"), f"{ours}:build", "hf:some/model"):
+        with pytest.raises(Refusal):
+            allowed.local({"model": spec})
+    ours.write_text(ours.read_text() + "# Changed.\n")
+    with pytest.raises(Refusal, match="SHA-256"):
+        allowed.local(sent)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ({"privacy_unit": "client"}, "Give --privacy_unit=example"),
+        ({"schema": "public"}, "needs --schema=FILE"),
+        ({"data": "all.csv"}, "does not take --data"),
+        ({"accountant": "pld"}, "does not take --accountant=pld"),
+        ({"initial_model": "run"}, "does not take --initial_model"),
+        ({"model": lambda shape, classes: None}, "no data or code from Python"),
+    ],
+)
+def test_train_refuses_what_real_sites_cannot_do(federation, flags, words):
+    with pytest.raises(UserError, match=words):
+        federation.train(**flags)

@@ -1,0 +1,1 @@
+"""Real sites: each keeps its data on its own machine, and runs the clients' half of a round."""
