@@ -108,7 +108,6 @@ def test_the_default_delta_follows_the_units():
         ({"sampling": "cyclic", "mechanism": "banded", "noise_at": "server"}, "--sampling=cyclic"),
         ({"clipping": "adaptive"}, "--clipping=adaptive"),
         ({"noise_at": "server", "steps_per_round": 2}, "--steps_per_round=2"),
-        (DISTRIBUTED | {"compression_bits": 8}, "--compression_bits"),
         ({"clients_per_round": 2}, "All 3 silos"),
         ({"report_chance": 0.5}, "All 3 silos"),
     ],

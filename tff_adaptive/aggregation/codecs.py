@@ -66,7 +66,7 @@ class Codec(abc.ABC):
 
 
 def codec_for(plan: PrivacyPlan, size: int) -> Codec:
-    if plan.silos and plan.secure_aggregation:
+    if encoding.rounds_silo_sums(plan):
         return _SiloSums(plan, size)
     if plan.trust.noise_in_shares:
         return _SkellamShares(plan, size)
@@ -188,24 +188,36 @@ class _SkellamShares(Codec):
 
 
 class _SiloSums(Codec):
-    """Silos' sums of clipped gradients on a fine grid, with their shares of any Skellam noise."""
+    """Silos' sums of clipped gradients on one grid, with their shares of any Skellam noise."""
 
     def __init__(self, plan: PrivacyPlan, size: int) -> None:
         super().__init__(plan, size)
-        self._grid, bits = encoding.silo_grid(plan, size)
-        self._step, self.moduli = plan.clip_norm / self._grid.clip_steps, (bits,)
+        self._grid, self._bits = encoding.silo_grid(plan, size)
+        self._step = plan.clip_norm / self._grid.clip_steps
+        self.moduli = (self._bits,) * plan.secure_aggregation
 
     def encode(
         self, public: Round, update: tf.Tensor, bit: tf.Tensor, key: tf.Tensor, sampled: tf.Tensor
     ) -> tuple[Message, Any]:
-        integers = tf.cast(tf.math.rint(tf.cast(update, tf.float64) / self._step), tf.int64)
+        if self._plan.compression_bits:
+            update = vectors.rotate(update, public.rotation_key)
+        steps, limit = tf.cast(update, tf.float64) / self._step, float(self._grid.limit)
+        integers = tf.cast(tf.math.rint(tf.clip_by_value(steps, -limit, limit)), tf.int64)
+        if not self.moduli:
+            saved = compression.entropy_coding_saves(tf.cast(integers, tf.int32), self._bits)
+            return Message((integers,), ()), saved
         noised = self._with_shares(integers, 1, key)
-        return Message((tf.constant(1),), (secure_sum.to_residues(noised, self.moduli[0]),)), 0
+        return Message((tf.constant(1),), (secure_sum.to_residues(noised, self._bits),)), 0
 
     def decode(self, public: Round, sums: Message, key: tf.Tensor) -> Decoded:
-        missing = tf.maximum(self._plan.population - sums.plain[0], 0)
-        noised = self._with_shares(tf.cast(sums.masked[0], tf.int64), missing, key)
-        total = tf.cast(secure_sum.to_signed(noised, self.moduli[0]), tf.float64) * self._step
+        integers = sums.plain[0]
+        if self.moduli:
+            missing = tf.maximum(self._plan.population - sums.plain[0], 0)
+            noised = self._with_shares(tf.cast(sums.masked[0], tf.int64), missing, key)
+            integers = secure_sum.to_signed(noised, self._bits)
+        total = tf.cast(integers, tf.float64) * self._step
+        if self._plan.compression_bits:
+            total = vectors.unrotate(total, public.rotation_key, self._size)
         stddev = tf.constant(self._grid.noise_stddev * self._step, tf.float32)
         in_shares = self._plan.trust.noise_in_shares
         return Decoded(tf.cast(total, tf.float32) if in_shares else total, tf.zeros([]), stddev)

@@ -20,6 +20,8 @@ _FLOAT32_WHOLE = 2**24
 _ROUNDING_TAIL = 6.0
 # On a grid this fine, rounding takes a hundredth of a unit's norm.
 _SILO_STEPS_PER_ROUNDING = 100
+# Compression may raise that to a fifth, and leaves room for so many standard deviations of a sum.
+_FEWEST_STEPS_PER_ROUNDING, _SILO_SUM_REACH = 5, 4
 # In standard deviations. Noise that wraps the sum costs accuracy, and no privacy.
 _SILO_NOISE_REACH = 10
 
@@ -69,12 +71,19 @@ def for_messages(plan: PrivacyPlan) -> PrivacyPlan:
     return PrivacyPlan(noise_multiplier=0, clipping="none", **{n: getattr(plan, n) for n in kept})
 
 
+def rounds_silo_sums(plan: PrivacyPlan) -> bool:
+    """Whether silos round their sums of gradients to a grid, before a noise that they share."""
+    return plan.trust.silos_share_noise and bool(plan.secure_aggregation or plan.compression_bits)
+
+
 def silo_grid(plan: PrivacyPlan, size: int) -> tuple[Grid, int]:
-    """Returns the grid for a secure sum of silos' sums, and the bits in which it cannot overflow.
+    """Returns the grid for silos' sums of `size` weights, and the bits of each number sent.
 
     Rounding a silo's sum with a unit and without it errs by at most a step more in each coordinate.
-    `norm_bound` has room for that, even in the silo that scales its sum down the most.
+    `norm_bound` has room for that, even in the silo that scales its sum down the most. Cutting
+    coordinates to `limit` never moves two sums apart, so it costs no privacy.
     """
+    size = rotated_size(size) if plan.compression_bits else size
     noise, lightest = plan.noise_multiplier, min(silo.weight for silo in plan.silos)
     rounding = math.sqrt(size) / lightest
     bound = _SILO_STEPS_PER_ROUNDING * rounding
@@ -86,8 +95,31 @@ def silo_grid(plan: PrivacyPlan, size: int) -> tuple[Grid, int]:
             f"at noise multiplier {noise:g}. Lower --rounds or --batch_size, raise --epsilon, or "
             "use a smaller model."
         )
-    limit = math.ceil(bound * sum(silo.weight * silo.units for silo in plan.silos))
-    bits = math.ceil(limit + _SILO_NOISE_REACH * noise * bound).bit_length() + 1
+    if not (bits := plan.compression_bits):
+        limit = math.ceil(bound * sum(silo.weight * silo.units for silo in plan.silos))
+        bits = math.ceil(limit + _SILO_NOISE_REACH * noise * bound).bit_length() + 1
+        return Grid(bound - rounding, limit, bound, noise_stddev=noise * bound), bits
+
+    # The largest rotated coordinate in clip norms, if a whole batch points the same way.
+    batches = [silo.weight * silo.expected_batch for silo in plan.silos]
+    spread = min(_SILO_SUM_REACH / math.sqrt(size), 1)
+    if plan.trust.noise_in_shares:  # The bits hold the total, whose wrapping costs no privacy.
+        reach = spread * sum(batches) + _ROUNDING_TAIL * noise
+    else:
+        reach = spread * max(batches)
+    limit = 2 ** (bits - 1) - 1
+    least = min(bound, max(_FEWEST_STEPS_PER_ROUNDING * rounding, SMALLEST_SKELLAM_NORM / lightest))
+    if limit < least * reach:
+        needed = math.ceil(least * reach).bit_length() + 1
+        advice = f"Give {needed} or more, or leave it out" if needed <= 24 else "Leave it out"
+        raise UserError(
+            f"--compression_bits={bits} is too few under --noise_at={plan.noise_at}: a silo rounds "
+            "its sum before the noise, which must then also hide what rounding adds to one unit. "
+            f"{advice}. With --noise_at=client, any number of bits is free of that."
+        )
+    bound = min(bound, limit / reach)
+    if plan.secure_aggregation and not plan.trust.noise_in_shares:
+        bits = sum_bits(bits, plan.population)
     return Grid(bound - rounding, limit, bound, noise_stddev=noise * bound), bits
 
 
@@ -112,8 +144,9 @@ def upload_bytes_per_client(plan: PrivacyPlan, number_of_weights: int) -> int:
     """The size of one client's message with its numbers packed, without the mask protocol's own."""
     plan = for_messages(plan)
     bits, size = value_bits(plan), rotated_size(number_of_weights)
-    if plan.silos and plan.secure_aggregation:
-        update = -(-number_of_weights * silo_grid(plan, number_of_weights)[1] // 8)
+    if rounds_silo_sums(plan):
+        size = size if plan.compression_bits else number_of_weights
+        update = -(-size * silo_grid(plan, number_of_weights)[1] // 8)
     elif not bits:
         update = 4 * number_of_weights
     elif plan.secure_aggregation:

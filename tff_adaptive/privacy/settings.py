@@ -298,8 +298,6 @@ class PrivacySettings(Settings):
             ),
             f"--steps_per_round={steps_per_round} {with_shared}: a silo then has no noise of its "
             "own to step with, so a round is one step": shared and steps_per_round != 1,
-            f"--compression_bits {with_shared}: coarse rounding before the noise would let one "
-            "unit move the sum too far": shared and self.compression_bits,
         }
         for words in (words for words, applies in refused.items() if applies):
             raise UserError(f"Silos do not take {words}. Leave it out.")

@@ -74,6 +74,8 @@ def make_schedule(
     def draft(**more: Any) -> PrivacyPlan:
         # Messages' sizes depend on neither the noise nor the rounds, which depend on them.
         noise = (1.0 if config.data.has_silos else 100.0) * config.privacy.is_private
+        if config.data.has_silos and not config.run.megabytes:  # Their grid needs the real noise.
+            more["compression_bits"] = 0
         return PrivacyPlan.from_settings(
             config.privacy, rounds=1, noise_multiplier=noise, **NO_DEPLOYMENT, **sizes, **more
         )

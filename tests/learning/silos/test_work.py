@@ -90,7 +90,8 @@ def test_with_shared_noise_a_round_is_one_step_on_the_pooled_units():
         # Each silo's three steps have noise 2 * 0.5 / 10, and count for a quarter or three.
         ({"steps_per_round": 3}, 0.1 * np.sqrt(3) * np.hypot(0.25, 0.75)),
         ({"noise_at": "server"}, 2 * 0.5 / (80 / 6)),
-        ({"noise_at": "server", "secure_aggregation": True}, 2 * 0.5 / (80 / 6) / 0.99),
+        # A hundredth of the noise is for rounding, or more with few bits.
+        ({"noise_at": "server", "compression_bits": 11}, 2 * 0.5 / (80 / 6) / (1 - 120 / 1023)),
         (DISTRIBUTED, 2 * 0.5 / (80 / 6) / 0.99),
     ],
 )
@@ -128,6 +129,29 @@ def test_rounding_to_the_grid_keeps_a_unit_within_the_bound_that_is_charged():
     assert np.linalg.norm(unit) <= weight
     assert weight * grid.clip_steps < np.linalg.norm(with_it - without) <= weight * grid.norm_bound
     assert sum(s.weight * s.units for s in plan.silos) * grid.norm_bound < 2 ** (bits - 1)
+
+
+@pytest.mark.parametrize("given", [{"noise_at": "server"}, DISTRIBUTED], ids=["server", "shares"])
+def test_a_compressed_sum_is_accurate_and_keeps_a_unit_within_the_bound(given):
+    given = {**given, "batch_size": 10, "noise_multiplier": 1e-6, "rounds": 1}
+    with pytest.raises(UserError, match="Give 11 or more"):
+        encoding.silo_grid(PrivacyPlan.for_silos([20, 60], compression_bits=8, **given), 100)
+    plan = PrivacyPlan.for_silos([20, 60], compression_bits=12, **given)
+    assert encoding.upload_bytes_per_client(plan, 100) == 150
+    codec, key = codecs.codec_for(plan, 100), tf.constant([1, 2], tf.int64)
+    public = codecs.Round(tf.constant(1.0), key, None)
+
+    def through(total):
+        message, _ = codec.encode(public, tf.constant(total, tf.float32), None, key, None)
+        return codec.decode(public, message, key)
+
+    others, unit = np.random.default_rng(0).normal(size=(2, 100))
+    unit *= plan.silos[0].weight / np.linalg.norm(unit)
+    np.testing.assert_allclose(through(others).total, others, atol=0.003)
+    for gain in (1, 6, 1000):  # The larger sums are cut off.
+        without, with_it = through(gain * others), through(gain * others + unit)
+        charged = without.stddev / plan.silos[0].noise_multiplier
+        assert np.linalg.norm(with_it.total - without.total) <= charged
 
 
 def test_a_gradient_transform_sees_one_unit_and_is_clipped_after():

@@ -94,6 +94,11 @@ def paragraphs(plan: PrivacyPlan) -> list[str]:
             "A silo that samples at a higher rate scales its sum down by as much, so the one "
             "noise is a larger multiple of what its units add."
         )
+    if plan.trust.server_adds_noise and (plan.compression_bits or plan.secure_aggregation):
+        parts.append(
+            "A silo rounds its sum to a public grid. That can lengthen a unit's part, so a bound "
+            "on its rounded length scales the noise."
+        )
     if (held := plan.silos_per_unit) > 1:
         cost = (
             f"is in the sum if any of them samples the person, with {held} times the sensitivity"
