@@ -219,11 +219,6 @@ class Config:
         off = AGGREGATOR_FLAGS | {"noise_multiplier": 0.0, "skip_masks": False}
         return self._of(overlay(self.given, off), self.suited)
 
-    @property
-    def data_flags(self) -> list[str]:
-        """The names of the flags that say how to read `--data`."""
-        return [declared.name for declared in declarations(DataSettings) if declared.name != "data"]
-
     def flags(self) -> dict[str, Any]:
         """Returns the settings that repeat this run: all but its seed, folder and preset."""
         groups = (getattr(self, field) for field in GROUPS)

@@ -1,14 +1,18 @@
 """The defaults of a run in silos, in the two stages of `defaults`. docs/silos.md argues them."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from tff_adaptive.config.config import Config
 from tff_adaptive.config.defaults import rounded, table_clip_norm
+from tff_adaptive.data.classes import TooFewUnits
 from tff_adaptive.data.source import Outline
 from tff_adaptive.errors import UserError
 from tff_adaptive.models.settings import AUTO, FOR_TABLES
 from tff_adaptive.privacy.settings import DEFAULTS_FOR_SILOS
+from tff_adaptive.targets import Target
 
 _STEPS_PER_ROUND = 5
 # A model that trains only its last layer, and any other: the steps, and the passes over the data.
@@ -19,9 +23,29 @@ _MOST_UNSAMPLED_IN_A_TABLE, _MOST_UNSAMPLED, _SMALLEST_BATCH = 20_000, 2000, 32
 # so many weights, a network's own are smaller, and it gets less.
 _NOISE_ON_A_WEIGHT, _SMALL_NETWORK = 0.12, 5000
 # With little noise, the rate stops where steps are still stable. Without momentum that is sooner.
-_MOST_RATE_FOR_VALUES, _MOST_RATE_FOR_LOGITS, _GAIN_OF_MOMENTUM = 0.15, 2.0, 10
+_MOST_RATE_FOR_VALUES, _MOST_RATE_FOR_LOGITS = 0.15, 2.0
+_GAIN_OF_MOMENTUM, _GAIN_IF_CLIPPED = 10, 3
 _LONGEST_STEP_IF_LINEAR, _LONGEST_STEP, _MOST_RATE_UNCLIPPED = 30.0, 2.0, 0.1
 _MOST_ADAM_RATE = 0.05
+# A table's clip norm for logits is about this over the noise on all its weights, within the range.
+_CLIP_TIMES_NOISE, _CLIPS_FOR_LOGITS = 0.5, (0.4, 2.5)
+# So few clients may well be silos.
+FEW_CLIENTS = 200
+ADVICE = (
+    "--privacy_unit=example or the column that names a person, if the clients are institutions "
+    "and it is their people who need protecting"
+)
+
+
+@contextlib.contextmanager
+def advised(config: Config, outline: Outline) -> Iterator[None]:
+    """Adds advice where a few whole clients are too few to learn a schema from."""
+    try:
+        yield
+    except TooFewUnits as error:
+        if config.data.has_silos or outline.rows_are_clients or outline.clients > FEW_CLIENTS:
+            raise
+        raise TooFewUnits(f"{error}\nOr give {ADVICE}.") from None
 
 
 def for_population(config: Config, model: str, outline: Outline) -> Config:
@@ -64,9 +88,7 @@ def for_model(
     silos = 1 if config.privacy.silos_share_noise else config.run.clients_per_round or 1
     if model == FOR_TABLES:
         in_model = noise * math.sqrt(silos) if is_personal else noise
-        config = config.with_defaults(
-            clip_norm=rounded(table_clip_norm(config.data.task, weights, in_model))
-        )
+        config = config.with_defaults(clip_norm=rounded(_clip_for_table(config, weights, in_model)))
     rate = learning_rate(config, model, weights, steps, noise)
     # Adam divides by the gradient's size, which is mostly that of a step's noise.
     size = config.privacy.clip_norm * max(
@@ -94,8 +116,17 @@ def learning_rate(config: Config, model: str, weights: int, steps: int, noise: f
         most = _LONGEST_STEP / clip_norm
         allowed *= min(1, _SMALL_NETWORK / weights) ** (1 / 3)
     if config.client.optimizer == "sgd":
-        most /= _GAIN_OF_MOMENTUM
+        is_clipped_table = model == FOR_TABLES and config.privacy.clipping != "none"
+        most /= _GAIN_IF_CLIPPED if is_clipped_table else _GAIN_OF_MOMENTUM
     return min(most, allowed / (steps * clip_norm * noise)) if noise else most
+
+
+def _clip_for_table(config: Config, weights: int, noise: float) -> float:
+    """Clipping the surprising examples makes a classifier overconfident, so it clips few."""
+    if config.data.predicts is Target.NUMBERS:
+        return table_clip_norm(config.data.task, weights, noise)
+    least, most = _CLIPS_FOR_LOGITS
+    return min(max(_CLIP_TIMES_NOISE / max(noise * weights, 1e-6), least), most)
 
 
 def _is_linear(config: Config, model: str) -> bool:

@@ -51,9 +51,6 @@ def unused_flags(
                 )
     reasons = typed_flags.without_effect(ready.config.flags()) | dict(ready.population.unused_flags)
     reasons |= ready.prepared.unused_flags
-    if ready.config.data.data == FROM_PYTHON:
-        read = set(ready.config.data_flags) - {"task"}
-        reasons |= dict.fromkeys(read, "on a Population, which is read already")
     if ready.config.client.algorithm == FROM_PYTHON:
         reasons["algorithm_args"] = "on an Algorithm, which is built already"
     for field, names in _REPLACED.items():
@@ -82,9 +79,9 @@ def introduction(ready: Setup, path: Path) -> list[str]:
         )
     if ready.config.runtime.skip_masks:
         lines.append("Secure aggregation's masks are skipped. The sum and bytes are unchanged.")
-    trainable = ready.trainable_weights
+    trainable, client = ready.trainable_weights, "silo" if plan.silos else "client"
     gpus = tf.config.list_physical_devices("GPU")
-    held = f"{len(population.train):,} clients with {len(population.train.y):,} training examples"
+    held = f"{len(population.train):,} {client}s with {len(population.train.y):,} training examples"
     if plan.real_sites:
         held = f"at the sites {', '.join(population.train.ids)}, with examples"
     return [
@@ -95,7 +92,7 @@ def introduction(ready: Setup, path: Path) -> list[str]:
         *noise_check.before_training(plan, trainable),
         f"Training {model.name} ({trainable:,} trainable weights) with "
         f"{short_name(ready.config.client.algorithm)} on the {'GPU' if gpus else 'CPU'}: "
-        f"{counted(plan.rounds, 'round')} of {counted(plan.clients_per_round, 'client')}, "
+        f"{counted(plan.rounds, 'round')} of {counted(plan.clients_per_round, client)}, "
         f"into {path}",
     ]
 

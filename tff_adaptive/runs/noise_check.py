@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from tff_adaptive.config import silo_defaults
 from tff_adaptive.privacy.accumulated import noise_to_signal, response
 from tff_adaptive.privacy.plan import PrivacyPlan
 from tff_adaptive.runs.round_metrics import RoundMetrics
@@ -17,8 +18,6 @@ _ROUNDS_WATCHED = 10
 _COHORT_STOPS_HELPING = 2.5
 # A larger budget protects too little to be advised.
 _LARGEST_EPSILON = 20
-# So few clients may well be silos.
-_FEW_CLIENTS = 200
 
 
 def before_training(plan: PrivacyPlan, weights: int) -> list[str]:
@@ -39,11 +38,8 @@ def before_training(plan: PrivacyPlan, weights: int) -> list[str]:
 def remedies(plan: PrivacyPlan, excess: float) -> list[str]:
     """Returns changes of the settings or the population that divide the noise by about `excess`."""
     found = []
-    if not plan.silos and plan.population <= _FEW_CLIENTS:
-        found.append(
-            "--privacy_unit=example or the column that names a person, if the clients are "
-            "institutions and it is their people who need protecting"
-        )
+    if not plan.silos and plan.population <= silo_defaults.FEW_CLIENTS:
+        found.append(silo_defaults.ADVICE)
     if plan.trust.noise_is_local:
         found.append("--noise_at=distributed with --secure_aggregation")
     room = plan.clients_per_round < plan.population

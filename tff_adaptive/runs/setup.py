@@ -147,7 +147,8 @@ def set_up(
         prepared = preparation.resumed(source, code.search)
         prepared = dataclasses.replace(prepared, charge=code.search["charge"])
     elif record is None:
-        prepared = preparation.prepare(config, source, secret)
+        with silo_defaults.advised(config, source.outline):
+            prepared = preparation.prepare(config, source, secret)
     else:
         prepared = preparation.resumed(source, record.preprocessing)
         resuming.check_fingerprints(record, {"data": prepared.raw.sha256}, config)

@@ -114,7 +114,8 @@ def sentences(setup: Setup, summary: Mapping[str, Any]) -> list[str]:
 
     rows = [["silo", "units", "epsilon", f"test {metric}", "alone"][: 3 + len(keys)]]
     for silo in silos if len(silos) <= _MOST_LISTED else ():
-        about = silo["name"], f"{silo['units']:,}", format_epsilon(silo["epsilon"])
+        epsilon = format_epsilon(silo["epsilon"]) if setup.schedule.plan.is_private else "none"
+        about = silo["name"], f"{silo['units']:,}", epsilon
         rows.append([*about, *(shown(silo[key]) for key in keys)])
     means = (shown(summary.get(f"{key}_mean_of_clients")) for key in keys)
     rows.append([f"mean of {len(silos)}", "", "", *means])
