@@ -7,6 +7,7 @@ import json
 import dp_accounting as dp
 import pytest
 
+from tff_adaptive.cli import privacy as command
 from tff_adaptive.errors import UserError
 from tff_adaptive.privacy.plan import PrivacyPlan
 
@@ -115,3 +116,15 @@ def test_the_default_delta_follows_the_units():
 def test_what_has_no_argument_is_refused(given, words):
     with pytest.raises(UserError, match=words):
         plan_of(**given)
+
+
+def test_the_command_plans_for_silos(capsys):
+    flags = ["--silo_units=400,100", "--batch_size=50", "--steps_per_round=2", "--json"]
+    command.answer([*flags, "--rounds=10", "--noise_multiplier=3"])
+    found = json.loads(capsys.readouterr().out)
+    for silo, rate in zip(found["silos"], (0.125, 0.5), strict=True):
+        assert silo["epsilon"] == pytest.approx(epsilon(steps(rate, 3, 20)), rel=5e-3)
+    assert found["epsilon"] == found["silos"][1]["epsilon"]
+    for bad, words in [(["--silo_units=4,x"], "whole numbers"), (flags[1:], "is for silos")]:
+        with pytest.raises(UserError, match=words):
+            command.answer([*bad, "--rounds=10"])

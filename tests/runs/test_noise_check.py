@@ -39,10 +39,11 @@ def test_the_advice_names_what_would_help():
 def test_the_advised_epsilon_lowers_the_noise_by_about_as_much_as_asked():
     sizes = FIXED | {"population": 100}
     plan = PrivacyPlan(**sizes, epsilon=1.0)
-    advice, _ = noise_check.remedies(plan, 5)
+    silos, advice, _ = noise_check.remedies(plan, 5)
+    assert silos.startswith("--privacy_unit=example")
     advised = PrivacyPlan(**sizes, epsilon=float(advice.removeprefix("--epsilon=")))
     assert plan.noise_multiplier / advised.noise_multiplier == pytest.approx(5, rel=0.15)
-    assert noise_check.remedies(plan, 50) == ["about 5,000 clients"]
+    assert noise_check.remedies(plan, 50) == [silos, "about 5,000 clients"]
 
 
 @pytest.mark.parametrize(("length", "warns"), [(0.01, True), (0.4, False)])

@@ -7,9 +7,12 @@ import numpy as np
 import pytest
 
 import tff_adaptive
+from tff_adaptive.config.resolve import resolve
 from tff_adaptive.data.load import load_source
 from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
+from tff_adaptive.runs import preparation
+from tff_adaptive.user_code import FROM_PYTHON
 
 SIZES = {"a|b": 900, "north": 500, "small": 60}
 
@@ -73,6 +76,66 @@ def test_a_person_in_more_silos_than_declared_is_refused(tmp_path):
     data["who"][-1] = 0
     with pytest.raises(UserError, match="a person has rows in 2 silos"):
         train(tmp_path, data)
+
+
+DISTRIBUTED = {"noise_at": "distributed", "secure_aggregation": True}
+
+
+def prepared(data, **flags):
+    given = {"client_column": "site", "epsilon": 8.0, "test_fraction": 0.01} | flags
+    given["data"] = FROM_PYTHON
+    config, source = resolve(given, lambda config: load_source(config.data, data=data))
+    return preparation.prepare(config, source, b"secret")
+
+
+@pytest.mark.parametrize(
+    ("trust", "noises"),
+    [({}, 3), (DISTRIBUTED, 3), ({"noise_at": "server"}, 1)],
+    ids=["client", "distributed", "server"],
+)
+def test_the_schema_protects_the_same_unit_as_the_rounds(trust, noises, monkeypatch):
+    """One person has 600 rows, with a class and a ward of their own."""
+    data = table()
+    data["who"][:600], data["label"][:600] = 0, 2
+    data["ward"] = np.where(data["who"] == 0, "rare", "usual")
+    stddevs, add_noise = [], preparation.add_noise
+
+    def recorded(total, stddev, key):
+        stddevs.append(stddev)
+        return add_noise(total, stddev, key)
+
+    monkeypatch.setattr(preparation, "add_noise", recorded)
+    by_person = prepared(data, privacy_unit="who", categories=["ward=usual"], **trust)
+    assert by_person.schema.classes == ("0", "1")
+    # Each silo that trusts nobody adds the whole noise, so all but the names' totals hold three.
+    names = stddevs.pop(int(np.argmin(stddevs)))
+    spent = names**-2 + noises * np.sum(np.array(stddevs) ** -2.0)
+    assert 0.5 < spent * by_person.charge["preprocessing_noise_multiplier"] ** 2 <= 1 + 1e-9
+    assert prepared(data, privacy_unit="who", **trust).schema.columns[-1].categories == ("usual",)
+    by_row = prepared(data, privacy_unit="example", ignore_columns=["who"], **trust).schema
+    assert (by_row.classes, by_row.columns[-1].categories) == (("0", "1", "2"), ("rare", "usual"))
+
+
+def test_a_few_whole_clients_are_advised_to_be_silos_and_are_not_made_so(tmp_path):
+    with pytest.raises(UserError, match=r"(?s)Among 3 units.*--privacy_unit=example"):
+        train(tmp_path, privacy_unit="client", class_names=[], ignore_columns=["who"])
+
+
+def test_the_preset_has_four_hospitals_of_patients():
+    config, source = resolve({"preset": "hospitals"}, lambda config: load_source(config.data))
+    assert (config.privacy.noise_at, config.privacy.epsilon) == ("client", 2)
+    assert source.units.clients.values.tolist() == ["central", "coast", "hills", "north"]
+    assert np.bincount(source.units.client).tolist() == [1400, 450, 150, 800]
+
+
+def test_silos_regress_on_a_compressed_secure_sum(tmp_path):
+    data = table()
+    data["label"] = 3 * data["dose"] + 100
+    given = DISTRIBUTED | {"task": "regression", "class_names": [], "compression_bits": 18}
+    summary = train(tmp_path, data, rounds=25, train_alone=False, skip_masks=True, **given).summary
+    assert summary["test_r2"] > 0.8 and summary["epsilon_against_server"] <= 3
+    errors = [silo["test_rmse"] for silo in summary["silos"]]
+    assert summary["test_rmse_mean_of_clients"] == pytest.approx(np.mean(errors))
 
 
 def test_simulated_silos_keep_a_person_whole():

@@ -96,7 +96,7 @@ def test_with_shared_noise_a_round_is_one_step_on_the_pooled_units():
     ],
 )
 def test_silos_without_rows_still_release_all_the_noise(given, stddev):
-    given |= {"noise_multiplier": 2.0, "clip_norm": 0.5, "batch_size": 10}
+    given = given | {"noise_multiplier": 2.0, "clip_norm": 0.5, "batch_size": 10}
     plan = PrivacyPlan.for_silos([20, 60], rounds=1, **given)
     process = tff_adaptive.build_fedavg(linear(20_000), sgdm(1.0), plan=plan)
     found, _ = run(process, [silo(i, np.zeros((0, 20_000)), []) for i in range(2)])
