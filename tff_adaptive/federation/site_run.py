@@ -18,7 +18,7 @@ from tff_adaptive.federation.messages import Reason, Refusal
 from tff_adaptive.federation.terms import Judged
 from tff_adaptive.federation.wire import Wire
 from tff_adaptive.problems import warn
-from tff_adaptive.runs import outputs, personal
+from tff_adaptive.runs import outputs, personal, released_metrics
 from tff_adaptive.runs.preparation import Prepared
 from tff_adaptive.runs.setup import Code, set_up
 from tff_adaptive.runs.trainer import ClientInputs, ClientKeys, Trainer
@@ -85,6 +85,7 @@ class SiteRun:
             # The server chose the metrics and the weights, and some pairs fail on a certain row.
             for metrics in dict.fromkeys([(), tuple(setup.metrics)]):
                 turns = personal.turns(setup, progress, test, np.arange(len(test.y)))
+                turns = released_metrics.units_apart(setup.trained.keras, test, turns)
                 try:
                     scores = Evaluator(setup.trained, setup.loss, metrics)(x, test.y, turns)
                 except Exception as error:

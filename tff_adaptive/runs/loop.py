@@ -136,8 +136,11 @@ class Loop:
         more |= self._trainer.conclude()
         if (plan := self._setup.schedule.plan).metrics_stddev and not plan.real_sites:
             split = plan.metrics_split
-            apart = self._score(self._progress, split, 0, True) if split in scores else None
-            more |= released_metrics.release(self._setup, apart)
+            more |= released_metrics.release(
+                self._path,
+                self._setup,
+                lambda: self._score(self._progress, split, 0, True) if split in scores else None,
+            )
         if plan.silos:
             more |= silo_scores.entries(
                 self._setup,
@@ -216,7 +219,7 @@ class Loop:
         }
 
     def _score(self, progress: Progress, split: str, at_most: int, by_client: bool) -> Scores:
-        """With `by_client`, each client is scored apart, by its own model if it has one."""
+        """With `by_client`, each unit is scored apart, by its client's own model if it has one."""
         _assign(self._setup.model, progress)
         clients = self._setup.population.splits[split]
         count = len(clients.y)
@@ -225,6 +228,8 @@ class Loop:
         if self._setup.features is not None:
             x = self._setup.features.in_batches((split, len(y)), x)
         groups = personal.turns(self._setup, progress, clients, np.arange(count)[rows])
+        if len(y) == count:
+            groups = released_metrics.units_apart(self._setup.trained.keras, clients, groups)
         scores = self._evaluator(x, y, groups if by_client else ())
         # A layer may have kept statistics of those examples, whatever `training` said.
         _assign(self._setup.model, progress)
