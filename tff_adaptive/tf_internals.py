@@ -34,6 +34,13 @@ def resources_written(function: Any) -> list[tf.Tensor]:
     return [each for i, each in placed if each.dtype == tf.resource and i not in read_only]
 
 
+def keras_parts(model: Any) -> tuple[tf.keras.Model | None, list[Any]]:
+    """Returns the Keras model and the losses, if TFF's `from_keras_model` made this model."""
+    if type(model).__name__ != "_KerasModel":
+        return None, []
+    return model._keras_model, model._loss_fns
+
+
 def session_callable(
     session: tf.compat.v1.Session, feeds: Sequence[str], fetches: Sequence[str]
 ) -> Callable[..., list[Any]]:

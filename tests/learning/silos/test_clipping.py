@@ -7,6 +7,7 @@ import tensorflow_federated as tff
 
 from tff_adaptive.errors import UserError
 from tff_adaptive.learning.silos import layers as known
+from tff_adaptive.learning.silos import stock
 from tff_adaptive.learning.silos.clipping import Rows, Tally, UnitGradients
 from tff_adaptive.learning.silos.factors import Products
 from tff_adaptive.learning.silos.layerwise import Layerwise
@@ -177,6 +178,30 @@ def test_a_layer_that_may_mix_rows_is_found_at_any_depth(make):
     layer = make()
     inner = tf.keras.Sequential([L.Input((4,)), layer])
     assert known.slow_layer(tf.keras.Sequential([L.Input((4,)), inner, L.Dense(3)])) is layer
+
+
+@pytest.mark.parametrize(
+    ("layer", "reduction", "is_fast"),
+    [
+        (L.Dense(3), "auto", True),
+        (L.Dense(3), "sum", False),
+        (L.BatchNormalization(), "auto", False),
+        (Centred(), "auto", False),
+    ],
+)
+def test_a_stock_tff_model_has_the_fast_path_only_where_it_agrees(layer, reduction, is_fast):
+    keras = tf.keras.Sequential([L.Input((3,)), layer, L.Dense(3)])
+    loss = tf.keras.losses.SparseCategoricalCrossentropy(True, reduction=reduction)
+    spec = tf.TensorSpec([None, 3]), tf.TensorSpec([None], tf.int32)
+    model = tff.learning.models.from_keras_model(keras, loss, spec)
+    fast = stock.fast_path(model)
+    assert (fast is not None) == is_fast
+    if is_fast:
+        x = np.random.default_rng(0).normal(size=(10, 3)).astype(np.float32)
+        given = Rows.of(x, ROWS % 3, PEOPLE), tf.range(6), 0.8, tf.zeros(2, tf.int64), Tally()
+        sums = [UnitGradients(model, path).clipped_sum(*given)[0] for path in (fast, None)]
+        for found, expected in zip(*sums, strict=True):
+            np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
 def test_a_layer_that_keeps_state_is_refused_by_name():

@@ -15,7 +15,7 @@ from tff_adaptive.errors import UserError
 from tff_adaptive.learning import parts
 from tff_adaptive.learning.feeds import as_float
 from tff_adaptive.learning.parts import Tensors
-from tff_adaptive.learning.silos.layerwise import Clipped, Layerwise, scales_for
+from tff_adaptive.learning.silos.layerwise import Clipped, Passes, scales_for
 
 # From what computes a unit's gradient at the present weights, and a key, to the gradient to clip.
 Transform = Callable[[Callable[[], Tensors], tf.Tensor], Tensors]
@@ -69,7 +69,7 @@ class UnitGradients:
     """
 
     def __init__(
-        self, model: Any, layerwise: Layerwise | None = None, transform: Transform | None = None
+        self, model: Any, layerwise: Passes | None = None, transform: Transform | None = None
     ) -> None:
         self._model, self._transform = model, transform
         self._layerwise = None if transform else layerwise

@@ -1,7 +1,9 @@
 """The fast path: many units in one pass, clipped by norms that are found layer by layer."""
 
+import abc
 import collections
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -27,16 +29,33 @@ def scales_for(norms: tf.Tensor, clip_norm: tf.Tensor) -> tf.Tensor:
     return tf.where(tf.math.is_finite(norms), tf.where(norms > clip_norm, clip_norm / norms, 1), 0)
 
 
-class Layerwise:
-    """A model's clipped gradients for a batch of units. `layers.slow_layer` must find nothing.
+class Network(NamedTuple):
+    """A model for which `layers.slow_layer` finds nothing.
+
+    Attributes:
+      forward: From rows and a key to the outputs of `keras` in training.
+      rows: From labels and outputs to those that the loss is a mean over.
+    """
+
+    keras: tf.keras.Model
+    forward: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+    loss: traced.Loss
+    rows: Callable[[tf.Tensor, tf.Tensor], Any]
+    x: tf.TensorSpec
+    y: tf.TensorSpec
+    weights: Sequence[tf.Variable]
+
+
+class Passes(abc.ABC):
+    """A network's clipped gradients for a batch of units.
 
     Args:
       one_row_each: Whether every unit is a single row, which saves some work.
     """
 
-    def __init__(self, trace: traced.Trace, one_row_each: bool) -> None:
-        self._trace = trace
-        x, y, key = trace.batch_spec.values()
+    def __init__(self, network: Network, one_row_each: bool) -> None:
+        self._network = network
+        x, y, key = network.x, network.y, tf.TensorSpec((2,), tf.int64)
         is_real = tf.TensorSpec((None, 1 if one_row_each else None), tf.bool)
         function = tf.function(self._run, autograph=False)
         self._function = function.get_concrete_function(x, y, is_real, key, tf.TensorSpec(()))
@@ -45,23 +64,24 @@ class Layerwise:
         numbers = sum(math.prod(size or 1 for size in shape) for shape in per_row)
         self.rows_in_a_pass = min(max(_NUMBERS_IN_A_PASS // numbers, _FEWEST_ROWS), _MOST_ROWS)
 
+    @abc.abstractmethod
     def __call__(
         self, model: Any, x: Any, y: Any, is_real: tf.Tensor, key: tf.Tensor, clip_norm: tf.Tensor
     ) -> Clipped:
-        """Runs on the variables of `model`, from `Trace.model_fn`, and adds to its metrics.
+        """Runs on the variables of `model`, and adds to its metrics.
 
         Args:
           x, y: As many rows for each unit, one unit after another.
           is_real: By unit and row, false where a row only repeats another to fill its unit up.
         """
-        arguments = [x, y, is_real, key, clip_norm]
-        clipped, loss, outputs = traced.call_with(self._function, arguments, model.stand_ins)
+
+    @staticmethod
+    def _counted(y: Any, outputs: Any, is_real: tf.Tensor, clipped: Clipped) -> list[tf.Tensor]:
         counted = tf.reshape(is_real & tf.math.is_finite(clipped.norms)[:, None], [-1])
-        model.count(tf.boolean_mask(y, counted), tf.boolean_mask(outputs, counted), loss)
-        return clipped
+        return [tf.boolean_mask(each, counted) for each in (y, outputs)]
 
     def _run(self, x: Any, y: Any, is_real: tf.Tensor, key: tf.Tensor, clip_norm: tf.Tensor) -> Any:
-        model, units, rows = self._trace.model, tf.shape(is_real)[0], is_real.shape[1]
+        network, units, rows = self._network, tf.shape(is_real)[0], is_real.shape[1]
 
         def by_unit(tensor: tf.Tensor, *last: int) -> tf.Tensor:
             terms = tensor.shape[1:].num_elements() // math.prod(last) if rows else None
@@ -70,10 +90,9 @@ class Layerwise:
 
         with (
             tf.GradientTape(watch_accessed_variables=False) as tape,
-            traced.keyed(model, key),
-            layers.tapped(self._trace.trained.keras, tape) as taps,
+            layers.tapped(network.keras, tape) as taps,
         ):
-            outputs = self._trace.trained(x, training=True)
+            outputs = network.forward(x, key)
         losses, slopes, counts = self._of_each_row(y, outputs)
         # A unit's loss is the mean over its predictions, as it would be in a batch of its own.
         counts = tf.where(is_real, tf.reshape(counts, tf.shape(is_real)), 0)
@@ -87,7 +106,7 @@ class Layerwise:
                 gradient = tf.ensure_shape(tf.convert_to_tensor(gradient), tap.output.shape)
                 for weight, factors in tap.factors(gradient, by_unit):
                     uses[id(weight)].append(factors)
-        weights = model.trainable_variables
+        weights = network.weights
         found = {id(w): Factors.joined(uses[id(w)]) for w in weights if id(w) in uses}
         norms = tf.sqrt(sum((each.squared_norms() for each in found.values()), tf.zeros([units])))
         scales = scales_for(norms, clip_norm)
@@ -110,17 +129,39 @@ class Layerwise:
             labels, values = row[0][None], row[1][None]
             with tf.GradientTape() as tape:
                 tape.watch(values)
-                loss = tf.cast(self._trace.loss(labels, values), tf.float32)
+                loss = tf.cast(self._network.loss(labels, values), tf.float32)
             slope = tf.convert_to_tensor(tape.gradient(loss, values))
-            count = tf.shape(self._trace.task.rows(labels, values)[0])[0]
+            count = tf.shape(self._network.rows(labels, values)[0])[0]
             return loss, tf.reshape(slope, outputs.shape[1:]), tf.cast(count, tf.float32)
 
         def at_once(y: tf.Tensor, outputs: tf.Tensor) -> tuple[tf.Tensor, ...]:
             return tf.vectorized_map(of_one, (y, outputs), fallback_to_while_loop=False)
 
-        if self._trace.task.rows(y, outputs)[0] is y:
+        if self._network.rows(y, outputs)[0] is y:
             try:
                 return tf.function(at_once, autograph=False)(y, outputs)
             except ValueError:  # The loss uses an op that has no vectorized form.
                 pass
         return tf.map_fn(of_one, (y, outputs), fn_output_signature=(tf.float32,) * 3)
+
+
+class Layerwise(Passes):
+    """For the models that `Trace.model_fn` makes."""
+
+    def __init__(self, trace: traced.Trace, one_row_each: bool) -> None:
+        def forward(x: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
+            with traced.keyed(trace.model, key):
+                return trace.trained(x, training=True)
+
+        x, y, _ = trace.batch_spec.values()
+        keras, weights = trace.trained.keras, trace.model.trainable_variables
+        network = Network(keras, forward, trace.loss, trace.task.rows, x, y, weights)
+        super().__init__(network, one_row_each)
+
+    def __call__(
+        self, model: Any, x: Any, y: Any, is_real: tf.Tensor, key: tf.Tensor, clip_norm: tf.Tensor
+    ) -> Clipped:
+        arguments = [x, y, is_real, key, clip_norm]
+        clipped, loss, outputs = traced.call_with(self._function, arguments, model.stand_ins)
+        model.count(*self._counted(y, outputs, is_real, clipped), loss)
+        return clipped

@@ -17,6 +17,7 @@ from tff_adaptive.learning import parts
 from tff_adaptive.learning.algorithm import Algorithm
 from tff_adaptive.learning.local_training import Gradients, assign, gradient_at, read
 from tff_adaptive.learning.parts import Client, Tensors
+from tff_adaptive.learning.silos import stock
 from tff_adaptive.learning.silos.clipping import Rows, Tally, UnitGradients
 from tff_adaptive.learning.silos.feed import SiloFeed
 from tff_adaptive.learning.steppers import build_stepper
@@ -43,7 +44,8 @@ class SampledSums:
         self._algorithm = Algorithm(gradient_transform=algorithm.gradient_transform)
         self.trainable = tf.nest.flatten(model.trainable_variables)
         transform = self._transformed if algorithm.gradient_transform else None
-        self._gradients = UnitGradients(model, feed.layerwise, transform)
+        fast = None if transform else feed.layerwise or stock.fast_path(model)
+        self._gradients = UnitGradients(model, fast, transform)
 
     def of_silo(
         self, silo_input: Any, rate: tf.Tensor, sent: Tensors, states: Mapping[str, Any]
