@@ -121,6 +121,13 @@ def test_a_few_whole_clients_are_advised_to_be_silos_and_are_not_made_so(tmp_pat
         train(tmp_path, privacy_unit="client", class_names=[], ignore_columns=["who"])
 
 
+def test_people_are_not_taken_for_silos_whose_names_are_public(tmp_path):
+    data = table()
+    data["patient_id"] = data.pop("who")
+    with pytest.raises(UserError, match="seems to name people"):
+        train(tmp_path, data, client_column="patient_id", privacy_unit="example")
+
+
 def test_the_preset_has_four_hospitals_of_patients():
     config, source = resolve({"preset": "hospitals"}, lambda config: load_source(config.data))
     assert (config.privacy.noise_at, config.privacy.epsilon) == ("client", 2)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tff_adaptive import limits
-from tff_adaptive.data import assemble, partition, pixels, settle, splits, units
+from tff_adaptive.data import assemble, naming, partition, pixels, settle, splits, units
 from tff_adaptive.data.rows import TRAIN, Rows
 from tff_adaptive.data.schema import Schema
 from tff_adaptive.data.settings import BUILT_IN, EXACT, PUBLIC, DataSettings
@@ -136,6 +136,14 @@ class Source:
 
     def check_units(self, max_silos_per_unit: int = 1) -> None:
         """Refuses where people seem to have more rows, or do have more silos, than is charged."""
+        column = self.rows.client_column or self.settings.client_column or ""
+        if self.settings.has_silos and not self.is_exact and naming.names_person(column):
+            raise UserError(
+                f"The column {column!r} would name the silos, whose names and sizes are public, "
+                "but it seems to name people. To protect each of them whole, leave out "
+                "--privacy_unit. Otherwise give the column of institutions as --client_column, or "
+                "rename this one if it is that."
+            )
         if self.rows.persons and not (self.settings.partition or self.settings.num_clients):
             pairs = np.unique([self.rows.persons.codes, self.units.clients.codes], axis=1)
             if (most := np.bincount(pairs[0]).max()) > max_silos_per_unit:

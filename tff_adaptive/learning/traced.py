@@ -52,9 +52,10 @@ class Trace:
         if extractor is not None:
 
             def features(x: tf.Tensor) -> tf.Tensor:
-                if may_mix(extractor):
-                    return tf.map_fn(lambda row: extractor(row[None], training=False)[0], x)
-                return extractor(x, training=False)
+                with keras_internals.with_stored_statistics(extractor):
+                    if may_mix(extractor):
+                        return tf.map_fn(lambda row: extractor(row[None], training=False)[0], x)
+                    return extractor(x, training=False)
 
             self.extractor = _traced(features, wired.batch_specs[0])
         (x, y), key = self.trained.batch_specs, tf.TensorSpec((2,), tf.int64)

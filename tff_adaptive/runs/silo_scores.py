@@ -19,6 +19,7 @@ from tff_adaptive.learning.silos.feed import SiloFeed
 from tff_adaptive.privacy.accumulated import noise_in_silo, noise_to_signal
 from tff_adaptive.privacy.report import format_epsilon
 from tff_adaptive.privacy.report.silos import as_charged
+from tff_adaptive.runs.outputs import total_epsilon
 from tff_adaptive.runs.setup import Setup
 from tff_adaptive.runs.trainer import ClientInputs, ClientKeys
 from tff_adaptive.runtime.cohort import Cohort
@@ -39,6 +40,9 @@ def entries(
     plan, task, test = setup.schedule.plan, setup.task, setup.population.test
     names = setup.population.train.ids.tolist()
     silos = as_charged(plan, plan.rounds, names)
+    if setup.record.earlier_plans:  # They compose for the dearest unit, which bounds every silo.
+        total = total_epsilon(setup, plan.rounds)
+        silos = [s | {"epsilon": total, "epsilon_of_this_run": s["epsilon"]} for s in silos]
     if scores is None:
         return {"silos": silos}
     bounds = list(itertools.pairwise(test.offsets.tolist()))
@@ -114,7 +118,7 @@ def sentences(setup: Setup, summary: Mapping[str, Any]) -> list[str]:
 
     rows = [["silo", "units", "epsilon", f"test {metric}", "alone"][: 3 + len(keys)]]
     for silo in silos if len(silos) <= _MOST_LISTED else ():
-        epsilon = format_epsilon(silo["epsilon"]) if setup.schedule.plan.is_private else "none"
+        epsilon = "none" if silo["epsilon"] is None else format_epsilon(silo["epsilon"])
         about = silo["name"], f"{silo['units']:,}", epsilon
         rows.append([*about, *(shown(silo[key]) for key in keys)])
     means = (shown(summary.get(f"{key}_mean_of_clients")) for key in keys)

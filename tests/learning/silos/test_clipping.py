@@ -204,6 +204,21 @@ def test_a_stock_tff_model_has_the_fast_path_only_where_it_agrees(layer, reducti
             np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
+@pytest.mark.parametrize(("mask", "is_shared"), [((1, 4), True), ((4,), True), ((None, 1), False)])
+def test_dropout_that_gives_rows_one_mask_takes_the_slow_path(mask, is_shared):
+    model = tf.keras.Sequential([L.Input((4,)), L.Dropout(0.5, mask), L.Dense(3)])
+    assert (known.slow_layer(model) is not None) == is_shared
+
+
+def test_frozen_features_never_use_a_batchs_statistics():
+    x = L.Input((4,))
+    scaled = L.BatchNormalization(center=False, scale=False)(x, training=True)
+    wired = wire(tf.keras.Model(x, L.Dense(3)(scaled)), CLASSES, (4,))
+    extractor = Trace(wired, objectives.loss_for(CLASSES, None, (4,)), known.mixing_layer).extractor
+    rows = tf.reshape(tf.range(12.0), [3, 4])
+    np.testing.assert_allclose(extractor(rows)[:2], extractor(rows[:2]), rtol=1e-6)
+
+
 def test_a_layer_that_keeps_state_is_refused_by_name():
     keras = tf.keras.Sequential([L.Input((4,)), L.BatchNormalization(name="norm"), L.Dense(1)])
     spec = tf.TensorSpec((None, 4)), tf.TensorSpec((None, 1))

@@ -61,6 +61,9 @@ def _acts_along_the_batch(call: Any) -> bool:
     ranks = [tensor.shape.rank for tensor in call.keras_inputs]
     if isinstance(call.layer, layers.Softmax) and call.layer.axis is None:
         return True
+    mask = getattr(call.layer, "noise_shape", None)
+    if mask is not None and (len(mask) != ranks[0] or mask[0] is not None):
+        return True  # Dropout would give several rows one mask.
     if isinstance(call.layer, layers.Attention):
         axes = [-2]
     return any(rank is None or rank < 2 or any(a % rank == 0 for a in axes) for rank in ranks)

@@ -10,6 +10,8 @@ from tff_adaptive.privacy.trust.silos import NoiseInShares
 from tff_adaptive.wording import counted
 
 Names = Sequence[str] | None
+# More silos are only numbered in the report, in case the column of silos really names people.
+_MOST_NAMED = 30
 
 
 def unit(plan: PrivacyPlan) -> str:
@@ -72,7 +74,7 @@ def other_adversaries(plan: PrivacyPlan, rounds: int) -> list[str]:
 def table(plan: PrivacyPlan, rounds: int, names: Names) -> str:
     lines = ["| silo | units | sampling rate | steps | noise multiplier | epsilon |"]
     lines.append("|---|---:|---:|---:|---:|---:|")
-    for row in as_charged(plan, rounds, names):
+    for row in as_charged(plan, rounds, names if plan.population <= _MOST_NAMED else None):
         lines.append(
             f"| {escaped(row['name'])} | {row['units']} | {row['sampling_rate']:.6g} | "
             f"{row['steps']} | {row['noise_multiplier']:.12g} | {format_epsilon(row['epsilon'])} |"
@@ -113,7 +115,8 @@ def conditions(plan: PrivacyPlan) -> list[str]:
     held = counted(plan.max_silos_per_unit, "silo")
     return [
         "The silos' names and their numbers of units are public. The guarantee does not hide what "
-        "is true of a silo as a whole.",
+        "is true of a silo as a whole. A placeholder keeps its unit's id and position, from which "
+        "a public hash may hold it out for testing, and so out of that number.",
         "A person with several rows is protected only as well as a group of that many. To protect "
         "all their rows, name them with --privacy_unit=COLUMN."
         if plan.privacy_unit == "example"
