@@ -164,6 +164,7 @@ def main() -> None:
     parser.add_argument("--pfl_python", help="the Python of an environment with pfl and PyTorch")
     parser.add_argument("--models", nargs="+", choices=COHORTS, default=list(COHORTS))
     parser.add_argument("--contenders", nargs="+", choices=scripts, default=scripts)
+    parser.add_argument("--skip", nargs="+", default=[], help="leave out rows with these words")
     parser.add_argument("--cohort", type=int, help=f"clients per round, in place of {COHORTS}")
     parser.add_argument("--repeats", type=int, default=5, help="timed rounds of each contender")
     parser.add_argument("--dense", action="store_true", help="random pixels, with no background")
@@ -179,6 +180,7 @@ def main() -> None:
         print("pfl is left out: see docs/performance.md for --pfl_python.", file=sys.stderr)
         given.contenders = [name for name in given.contenders if name != "pfl_torch"]
     entries = [entry for entry in ENTRIES if entry.script in given.contenders]
+    entries = [entry for entry in entries if not any(word in entry.label for word in given.skip)]
 
     print(reporting.describe_machine())
     with tempfile.TemporaryDirectory() as folder:

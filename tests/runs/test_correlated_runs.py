@@ -8,8 +8,11 @@ import pytest
 from tff_adaptive import Population, PrivacyPlan, train
 from tff_adaptive.cli.train import parse_flags
 from tff_adaptive.config.config import Config
+from tff_adaptive.config.resolve import resolve
+from tff_adaptive.data.load import load_source
 from tff_adaptive.privacy import design
 from tff_adaptive.runs import setup
+from tff_adaptive.runs.api import loader
 from tff_adaptive.store.logs import read_log
 from tff_adaptive.user_code import FROM_PYTHON
 
@@ -91,11 +94,10 @@ def test_two_strategies_on_one_seed_share_no_noise(monkeypatch):
     people = Population.from_arrays(x, x.argmax(1), np.arange(120) // 2)
     flags = {"data": FROM_PYTHON, "model": "mlp", "mechanism": "banded", "sampling": "cyclic"}
     flags |= {"bands": 3, "clients_per_round": 10, "noise_multiplier": 1.0, "seed": 1}
+    flags |= {"schema": "public", "feature_scaling": "none"}
     monkeypatch.setattr("tff_adaptive.graph_hash.graphs_of", lambda _: [])
-    short, long = (
-        setup.set_up(Config.from_flags(flags | {"rounds": n}), people, setup.Code(), None).record
-        for n in (4, 40)
-    )
+    runs = (resolve(flags | {"rounds": n}, loader(load_source, people)) for n in (4, 40))
+    short, long = (setup.set_up(*run, setup.Code(), None).record for run in runs)
     assert short.design["strategy"] != long.design["strategy"]
     assert short.noise_scope != long.noise_scope
 

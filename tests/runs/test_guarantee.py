@@ -8,8 +8,10 @@ import pytest
 import tensorflow as tf
 
 from tff_adaptive import Population, PrivacyPlan, train
-from tff_adaptive.config.config import Config
+from tff_adaptive.config.resolve import resolve
+from tff_adaptive.data.load import load_source
 from tff_adaptive.runs import outputs, setup
+from tff_adaptive.runs.api import loader, with_flags_of
 from tff_adaptive.runs.trainer import Trainer
 from tff_adaptive.store.record import read_record
 from tff_adaptive.user_code import FROM_PYTHON, name_of
@@ -19,6 +21,7 @@ X = np.random.default_rng(0).normal(size=(1200, 4)).astype(np.float32)
 Y = X[:, :3].argmax(1)
 NAMES = np.repeat([f"c{n:03}" for n in range(200)], 6)
 RUN = {"rounds": 2, "clients_per_round": 10, "noise_multiplier": 2.0, "seed": 1}
+RUN["schema"] = "public"
 
 
 def linear(input_shape, num_classes):
@@ -30,8 +33,10 @@ def people(x=X, names=NAMES, **settings):
 
 
 def prepared(population, model=linear, record=None, **flags):
-    config = Config.from_flags(RUN | {"data": FROM_PYTHON, "model": name_of(model)} | flags)
-    return setup.set_up(config, population, setup.Code(model), record)
+    given = RUN | {"data": FROM_PYTHON, "model": name_of(model)} | flags
+    given = given if record else with_flags_of(population, given)
+    config, source = resolve(given, loader(load_source, population), record)
+    return setup.set_up(config, source, setup.Code(model), record)
 
 
 def exported(ready, path):
@@ -137,12 +142,13 @@ def test_an_extended_secure_run_stops_at_its_budget_however_many_rounds_are_aske
 )
 def test_no_epsilon_is_claimed_when_the_same_examples_are_divided_anew(tmp_path, later):
     first = exported(prepared(people(names=None, num_clients=40)), tmp_path / "first")
-    ready = prepared(people(**{"names": None} | later), initial_model=first)
+    divided = people(**{"names": None} | later)
+    ready = prepared(divided, initial_model=first)
     assert outputs.total_epsilon(ready, 2) is None
     second = exported(ready, tmp_path / "second")
     assert "the final model has no guarantee" in (second / "privacy.md").read_text()
     (second / "checkpoints" / "clients.json").unlink()
-    assert outputs.total_epsilon(prepared(ready.population, initial_model=second), 2) is None
+    assert outputs.total_epsilon(prepared(divided, initial_model=second), 2) is None
 
 
 def test_a_warm_start_composes_unless_told_that_the_people_are_others(tmp_path):
@@ -243,6 +249,7 @@ def test_a_model_is_called_safe_to_share_only_when_it_is(tmp_path):
         ("safe", people(), {}, None),
         ("seeded", people(), {"seed": 0}, "leave out --seed"),
         ("made up", people(names=None, num_clients=40), {}, "without --partition"),
+        ("exact", people(), {"schema": "exact"}, "--schema"),
         ("no noise", people(), {"noise_multiplier": 0}, "give --epsilon"),
         ("from safe", people(), {"initial_model": tmp_path / "safe"}, None),
         ("from seeded", people(X + 1), {"initial_model": tmp_path / "seeded", **other}, "without"),

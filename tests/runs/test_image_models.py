@@ -12,7 +12,7 @@ from tff_adaptive.store.models import starting_model
 def start(shape, dtype=np.uint8, **flags):
     x = (255 * np.random.default_rng(0).random((20, *shape))).astype(dtype)
     population = Population.from_arrays(x, np.arange(20) % 10, np.arange(20) // 10)
-    return starting_model(Config.from_flags(flags).model, population, None).wired.keras
+    return starting_model(Config.from_flags(flags).model, population.schema, None).wired.keras
 
 
 @pytest.mark.parametrize(
