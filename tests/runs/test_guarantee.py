@@ -59,7 +59,8 @@ def test_one_seed_gives_other_keys_for_other_data_weights_devices_or_noise(tmp_p
     runs += [prepared(people(), initial_model=tmp_path / f"{name}.keras") for name in "ab"]
     runs += [prepared(people(), devices=tmp_path / f"{name}.csv") for name in "ab"]
     assert len({run.record.scope for run in runs}) == len(runs)
-    assert prepared(people(), rounds=9).record.scope == runs[0].record.scope
+    longer = runs[0].record.flags | {"rounds": 9, "model": linear}
+    assert prepared(people(), **longer).record.scope == runs[0].record.scope
 
 
 def test_a_client_changes_no_update_but_its_own(local_context):

@@ -13,6 +13,7 @@ def test_a_warm_start_on_the_same_clients_composes_epsilon(finished, small, tmp_
     noise = finished.summary["noise_multiplier"]
     flags = {"clients_per_round": 20, "noise_multiplier": noise, "server_learning_rate": 1e-9}
     flags |= {"rounds": 3, "initial_model": finished.output_dir, "algorithm": "fedavg"}
+    flags["schema"] = "public"
     same = train(**flags, data=small["data"], output_dir=tmp_path / "same")
     plan = PrivacyPlan(population=60, clients_per_round=20, rounds=1, noise_multiplier=noise)
     assert same.summary["epsilon"] == pytest.approx(plan.epsilon_after(12 + 3), abs=1e-3)
@@ -20,7 +21,9 @@ def test_a_warm_start_on_the_same_clients_composes_epsilon(finished, small, tmp_
     assert finished.output_dir.name in (tmp_path / "same" / "privacy.md").read_text()
 
     strangers = write_table(tmp_path / "others.npz", classes=4, seed=1, prefix="other")
-    other = train(**flags, data=strangers, output_dir=tmp_path / "other")
+    other = train(
+        **flags, data=strangers, initial_model_clients="other", output_dir=tmp_path / "other"
+    )
     assert other.summary["epsilon"] == plan.epsilon_after(3)
     body, _, head, _ = other.model.get_weights()
     np.testing.assert_allclose(body, finished.model.get_weights()[0], atol=1e-6)
