@@ -46,6 +46,15 @@ def test_bold_is_the_best_and_what_ties_with_it():
     assert r"$\varepsilon$, $\delta$ & 2.00, $10^{-5}$ & no privacy \\" in lines
 
 
+def test_a_column_of_r2_has_the_same_decimals_throughout():
+    def of(name, *scores):
+        runs = [Run(Path(), 0, {"main_metric": "r2", "test_r2": each}, "") for each in scores]
+        return Standing(name, "", [Outcome({}, runs)], [Outcome({}, runs)])
+
+    text = latex.results_tex([of("a", 0.25, 0.25), of("b", -1.0, -2.0)])
+    assert r"0.2500 $\pm$ 0.0000" in text and r"$-$1.5000 $\pm$ 0.7071" in text
+
+
 def test_names_stay_text():
     assert latex.escaped(HOSTILE) == (
         r"{[}1{]} \textbackslash{}input\{x\} 5\% a\_b \& \$\#\textasciicircum{}\textasciitilde{}"

@@ -1,6 +1,7 @@
 """`results.tex`: methods by conditions, as a table for a paper."""
 
 import itertools
+import math
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,7 @@ from tff_adaptive.text_tables import one_line
 
 # Conditions side by side, and the characters beyond which a name wraps, within an article's width.
 _COLUMNS, _LONG_METHOD, _LONG_CONDITION = 3, 24, 14
+_LARGEST_IN_FULL = 1e6
 # LaTeX makes \@nodocument a \relax once a document has begun.
 _OPENING = r"""% Compile this file, or \input it in a paper. It needs no package.
 \expandafter\ifx\csname @nodocument\endcsname\relax
@@ -33,13 +35,14 @@ _SPECIAL = {
     "|": r"\textbar{}",
     '"': r"\texttt{\char34}",
     "`": r"\texttt{\char18}",
+    "²": "$^2$",
     "ε": r"$\varepsilon$",
     "δ": r"$\delta$",
     "λ": r"$\lambda$",
     "μ": r"$\mu$",
 }
 # What pdfLaTeX sets in its default font encoding: these, and Latin letters with these accents.
-_KNOWN = "ßæÆøØœŒłŁı²³±×°–—‘’“”"  # noqa: RUF001
+_KNOWN = "ßæÆøØœŒłŁı³±×°–—‘’“”"  # noqa: RUF001
 _ACCENTS = "\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327"
 
 
@@ -84,7 +87,13 @@ def _row(*cells: str) -> str:
 def _cell(entry: Entry, column: Sequence[Entry], measure: Measure) -> str:
     mean, stddev = entry.outcome.spread(measure.test)
     assert mean is not None
-    text = measures.shown(measure.test, mean, stddev).replace("%", "").replace("±", r"$\pm$")
+    text = measures.shown(measure.test, mean, stddev)
+    if not measures.is_share(measure.test) and abs(mean) < _LARGEST_IN_FULL:
+        # A column has the same decimals throughout: four digits of its best mean.
+        best = min(column, key=lambda each: each.behind).outcome.spread(measure.test)[0]
+        decimals = min(max(3 - math.floor(math.log10(abs(best or 1))), 0), 4)
+        text = " ± ".join(f"{each:.{decimals}f}" for each in (mean, stddev) if each is not None)
+    text = text.replace("%", "").replace("±", r"$\pm$")
     text = re.sub("^-", "$-$", text)
     was_tested = entry.p_value is not None or not entry.behind
     if was_tested and not entry.is_worse and any(e.p_value is not None for e in column):
