@@ -103,7 +103,8 @@ def compared(kind: str, clients: int, epsilon: float, seed: int) -> tuple[float,
 
 
 def run(folder: str, **flags: Any) -> dict[str, Any]:
-    return tff_adaptive.train(**flags, output_dir=folder, eval_every=0, verbose=False).summary
+    flags |= {"output_dir": folder, "eval_every": 0, "workers": 1}
+    return tff_adaptive.train(**flags, verbose=False).summary
 
 
 def report_made_up(populations: list[int], seeds: list[int]) -> None:

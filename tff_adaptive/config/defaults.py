@@ -33,6 +33,8 @@ _AS_SGD = {"client_momentum": 0.0, "gamma": 1.0}
 # Where each row is a client, a run should see each row about twice.
 _ROWS_SAMPLED, _COHORT_OF_ROWS = 0.02, (DEFAULT_COHORT, 1000)
 _TABLE_ROUNDS, _TABLE_COHORT = (20, DEFAULT_ROUNDS), (DEFAULT_COHORT, 300)
+# It doubles the largest stable step, and needs a long run to settle.
+_LONG_MOMENTUM = 0.9
 # Adam moves every weight by its rate, which makes about this many times SGD's step.
 _ADAM_GAIN = 5
 # A row of an n-gram table is in few examples, so it needs large steps.
@@ -43,7 +45,7 @@ _NGRAM_SGD_RATE, _NGRAM_SERVER_RATE, _NGRAM_CLIP_NORM = 0.5, 0.3, 0.4
 _NEW_NETWORK = {"final_learning_rate": 0.005, "clip_norm": 0.005, "server_momentum": 0.9}
 # How far a round moves a small network at most. A larger one has smaller weights, and gets a step
 # whose noise has the same norm.
-_IMAGE_STEP, _SMALL_NETWORK = 2.5, 5000
+_IMAGE_STEP, _SMALL_NETWORK = 5.0, 5000
 # Each band but the first keeps a float64 copy of the model.
 _BANDS = 8
 # The server's rate falls once the noise on the sum of the rounds' mean updates passes this many
@@ -71,6 +73,7 @@ def for_population(config: Config, model: str, outline: Outline) -> Config:
         return _for_ngrams(config)
     if outline.has_images and TARGETS[task] is Target.CLASS and _is_new_network(config, model):
         config = config.with_defaults(**_AS_SGD, **_NEW_NETWORK, clipping="fixed")
+        config = config.with_defaults(centre_updates=True)
         return _with_correlated_noise(config, units)
     return config
 
@@ -122,6 +125,9 @@ def _table_sizes(config: Config, units: int) -> Config:
     else:
         cohort = min(config.run.clients_per_round or units, _TABLE_COHORT[1])
         config = config.with_defaults(clients_per_round=cohort)
+    is_long = (config.run.rounds or 0) >= DEFAULT_ROUNDS
+    if is_long and config.server.server_optimizer == "momentum" and not config.run.preset:
+        config = config.with_defaults(server_momentum=_LONG_MOMENTUM)
     return config
 
 
@@ -156,7 +162,8 @@ def _table_steps(config: Config, task: str, weights: int, rounds: int, noise: fl
     momentum = config.server.server_momentum or 0
     gain = 1.7 * (1 + momentum) / (1 - momentum) * max(1, _table_rate(task) / rate)
     if noise:
-        allowed = (0.28 if for_values else 0.85) * (0.5 / error) ** 0.2
+        # With little error the loss pulls the weights back, so less of the noise stays.
+        allowed = (0.28 if for_values else 0.85) * (0.5 / error) ** (0.2 if error > 0.5 else 0.4)
         gain = min(gain, allowed / (config.privacy.clip_norm * rounds * noise * norm))
     return _with_server_rate(config, gain)
 

@@ -11,6 +11,7 @@ import tensorflow_federated as tff
 from tff_adaptive import user_code
 from tff_adaptive.errors import UserError
 from tff_adaptive.learning.algorithm import Algorithm
+from tff_adaptive.learning.centring import with_centring
 from tff_adaptive.learning.fedprox import fedprox
 from tff_adaptive.learning.mrmtl import mrmtl
 from tff_adaptive.learning.scaffold import scaffold
@@ -60,7 +61,7 @@ def completed(
     if algorithm.server_optimizer is None:
         optimizer = server_optimizer(server, rounds)
         algorithm = dataclasses.replace(algorithm, server_optimizer=optimizer)
-    return algorithm
+    return with_centring(algorithm) if client.centre_updates else algorithm
 
 
 def weighted_mean(settings: PrivacySettings) -> Any:

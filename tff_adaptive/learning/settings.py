@@ -123,6 +123,11 @@ class ClientSettings(Settings):
         at_most=10**6,
         needs=[_A_CLOCK],
     )
+    centre_updates: bool = setting(
+        False,
+        "Shrinks the part of an update that moves all of a unit's weights together, before the "
+        "clip and after the noise. It helps a network whose inputs are not centred.",
+    )
     client_weighting: str = setting(
         "uniform",
         "examples weighs each update by its client's data, and needs --noise_multiplier=0.",
