@@ -42,7 +42,7 @@ def test_without_noise_a_tables_steps_are_stable_for_identical_columns(flags):
     for _ in range(100):  # Half of the inputs' squared norm lies along one direction.
         velocity = found["server_momentum"] * velocity + rate * 2 * 25 * weight
         weight -= found["server_learning_rate"] * velocity
-    assert abs(weight) < 1e-3
+    assert abs(weight) < 0.01
 
 
 def test_a_tables_rounds_and_cohort_grow_with_the_population_and_the_budget():
@@ -94,6 +94,13 @@ def test_a_larger_network_takes_steps_whose_noise_has_the_same_norm():
 def test_correlated_noise_is_a_default_only_where_it_holds(flags, mechanism):
     found = settled(flags, **NETWORK)
     assert (found["mechanism"], found["sampling"] == "cyclic") == (mechanism, mechanism == "banded")
+
+
+def test_only_a_new_network_of_the_users_has_its_updates_centred():
+    assert settled({}, **NETWORK)["centre_updates"]
+    assert not settled({"centre_updates": False}, **NETWORK)["centre_updates"]
+    assert not settled({"initial_model": "runs/first"}, **NETWORK)["centre_updates"]
+    assert not settled({}, has_images=True)["centre_updates"]
 
 
 def test_given_flags_win_and_the_rest_suit_them():

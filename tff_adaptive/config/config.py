@@ -83,7 +83,7 @@ class RunSettings(Settings):
     )
     rounds: int | None = setting(
         None,
-        f"How many rounds to train. By default {DEFAULT_ROUNDS}.",
+        f"How many rounds to train. By default {DEFAULT_ROUNDS}, or fewer for a small table.",
         at_least=1,
         at_most=10**6,
         role=Role.LENGTH,
@@ -99,7 +99,8 @@ class RunSettings(Settings):
     clients_per_round: int | None = setting(
         None,
         f"How many clients are sampled in a round, on average. By default {DEFAULT_COHORT}, or all "
-        "of a smaller population.",
+        "of a smaller population. For tables, and where each row is a client, it grows with the "
+        "population.",
         at_least=1,
     )
     eval_every: int = setting(

@@ -126,7 +126,8 @@ class ClientSettings(Settings):
     centre_updates: bool = setting(
         False,
         "Shrinks the part of an update that moves all of a unit's weights together, before the "
-        "clip and after the noise. It helps a network whose inputs are not centred.",
+        "clip and after the noise. It helps a network whose inputs are not centred, and is "
+        "on for a new image classifier of your own, unless you choose its rates.",
     )
     client_weighting: str = setting(
         "uniform",
