@@ -23,9 +23,9 @@ _COMMIT = re.compile("[0-9a-f]{40}")
 _READ = ("*config.json", "1_Pooling/config.json", "tokenizer.json", "vocab.txt", "model*.safet*")
 
 
-def names_an_encoder(spec: str | None) -> bool:
+def names_an_encoder(spec: object) -> bool:
     """Whether `spec` has the form `hf:NAME` or `hf:NAME@REVISION`."""
-    return (spec or "").startswith(PREFIX)
+    return isinstance(spec, str) and spec.startswith(PREFIX)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -335,7 +335,10 @@ def _of_columns(
     used = names
     if request.wants_text or "text" in names:
         header = columns.Header(source, names)
-        used = [names[i] for i in columns.find_inputs(header, range(len(names)), request)[0]]
+        rest = [
+            i for i, n in enumerate(names) if not (request.wants_text and naming.names_clients(n))
+        ]
+        used = [names[i] for i in columns.find_inputs(header, rest or [0], request)[0]]
     cells = [Cells.of(table[name]) for name in used]
     others = {
         name: Cells.of(table[name])
