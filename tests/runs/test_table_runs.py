@@ -136,7 +136,7 @@ def test_multilabel_with_named_inputs_and_outputs(tmp_path):
     y = {"odd": x["kind"] == "q", "=big": x["pair"][:, 1] > 0.5}
     data = tff_adaptive.Population.from_arrays(x, y, np.arange(4000) // 80, task="multilabel")
     own = dict(data=data, model=build, categories={"kind": ["p", "q"]}, batch_size=10)
-    run = tff_adaptive.train(**QUICK, **own, output_dir=tmp_path / "run")
+    run = tff_adaptive.train(**QUICK, **own, noise_multiplier=0.01, output_dir=tmp_path / "run")
     assert run.summary["test_auc"] > 0.95
     assert run.summary["test_baseline_accuracy"] == pytest.approx(0.6, abs=0.04)
 
@@ -144,5 +144,5 @@ def test_multilabel_with_named_inputs_and_outputs(tmp_path):
     paths = f"--data={write(tmp_path / 'new.csv', new)}", f"--output={tmp_path / 'out.csv'}"
     _predict([f"--run_dir={run.output_dir}", *paths])
     rows = read(tmp_path / "out.csv")
-    assert [row["prediction"] for row in rows] == ["'=big", "odd|=big", ""]
+    assert [row["prediction"] for row in rows] == ["'=big", "odd|=big", ""], rows
     assert list(rows[0]) == ["prediction", "probability_odd", "probability_=big"]

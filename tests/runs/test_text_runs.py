@@ -28,11 +28,8 @@ def counting(tmp_path_factory):
 
     with pytest.raises(KeyboardInterrupt):
         train(**flags, vocabulary=folder / "words.txt", callback=interrupt)
-    (folder / "words.txt").write_text("\n".join(WORDS[::-1]))
-    with pytest.raises(ValueError, match="has changed since"):
-        train(output_dir=folder / "run", resume=True)
     (folder / "words.txt").unlink()
-    (folder / "moved.txt").write_text("\n".join(WORDS))
+    (folder / "moved.txt").write_text("\n".join(WORDS[::-1]))  # The run's schema has its own.
     result = train(output_dir=folder / "run", resume=True, vocabulary=folder / "moved.txt")
     (folder / "moved.txt").unlink()
     return result

@@ -17,7 +17,7 @@ PLAIN += ["--weight_averaging=none", "--eval_every=0", "--rounds=2"]
 IDLE = """
     eval_examples=7 sheet=a date_order=day
     decimal_mark=comma dirichlet_alpha=9 shards_per_client=3 test_fraction=0.4 split_seed=5
-    validation_by=client vocabulary=characters sequence_length=9 algorithm_args=mu=1
+    validation_by=client vocabulary=characters algorithm_args=mu=1
     client_optimizer=adam final_learning_rate=9 gamma=9 bound_clock=local steps_per_round=9
     client_momentum=0.5 target_offset=3 target_scale=2 preprocessing_share=0.4
     averaging_power=1 frozen_weights=once delta=0.01 accountant=rdp
@@ -27,23 +27,25 @@ IDLE = """
     max_colluding_fraction=0.1 device_availability=0.85 device_examples_per_second=20
     device_upload_mbps=2 device_spread=0.8 device_jitter=0.25 device_failure_chance=0.03
     device_seed=0 round_interval_minutes=15 feature_cache_mb=1 initial_model_clients=other
+    train_alone metrics_share=0 metrics_split=test max_silos_per_unit=2
 """
 # Idle only in other settings, each of which has a test here or beside its reader.
 SOMETIMES_IDLE = """
     workers native_kernels client_column label_column ignore_columns text_column image_shape test_by
     feature_offset feature_scale deployment_population deployment_cohort pixel_range polarity
-    orientation categorical_columns feature_scaling gap_markers categories
+    orientation categorical_columns feature_scaling gap_markers categories sequence_length
+    client_epochs max_client_examples
 """
 # These take effect in every run that accepts them.
 NEVER_IDLE = """
     preset output_dir resume seed rounds megabytes clients_per_round eval_every checkpoint_seconds
     data task classes partition num_clients validation_fraction model
     schema class_names privacy_unit
-    initial_model loss metrics algorithm client_epochs batch_size max_client_examples
+    initial_model loss metrics algorithm batch_size
     client_learning_rate client_weighting server_optimizer server_learning_rate server_momentum
     server_schedule weight_averaging download_bits epsilon noise_multiplier clipping sampling
     compression_bits secure_aggregation deployment_epsilon devices deadline_seconds quorum runtime
-    ray_address skip_masks
+    ray_address skip_masks federation lora_rank
 """
 
 
