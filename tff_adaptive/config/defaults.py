@@ -162,8 +162,7 @@ def _table_steps(config: Config, task: str, weights: int, rounds: int, noise: fl
     momentum = config.server.server_momentum or 0
     gain = 1.7 * (1 + momentum) / (1 - momentum) * max(1, _table_rate(task) / rate)
     if noise:
-        # With little error the loss pulls the weights back, so less of the noise stays.
-        allowed = (0.28 if for_values else 0.85) * (0.5 / error) ** (0.2 if error > 0.5 else 0.4)
+        allowed = (0.28 if for_values else 0.85) * (0.5 / error) ** 0.2
         gain = min(gain, allowed / (config.privacy.clip_norm * rounds * noise * norm))
     return _with_server_rate(config, gain)
 
