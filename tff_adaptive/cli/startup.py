@@ -41,6 +41,7 @@ def prepare() -> None:
             sys.modules[name] = _Postponed(name)
             sys.modules[name].__spec__ = spec
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    logging.basicConfig(format="%(message)s")  # Or absl would, with a prefix on our warnings.
     for library in ("tensorflow", "absl"):
         logging.getLogger(library).addFilter(lambda record: record.levelno >= logging.ERROR)
     warnings.filterwarnings("ignore", module="tensorflow|keras|jax")
