@@ -64,6 +64,8 @@ class Request:
         labelled: Whether to read labels, clients and splits. Data to predict for needs none.
         constants: Columns that the file's folders give it, as in `user=7/part.parquet`.
         keeps_ids: Whether, without labels, the columns that look like clients' ids are still read.
+        trusts_schema: Whether the schema's names may help to find the sheet and the header. They
+            are looked for among cells, so whoever chose them could test guesses.
     """
 
     settings: DataSettings
@@ -71,6 +73,7 @@ class Request:
     labelled: bool = True
     constants: Mapping[str, str] = dataclasses.field(default_factory=dict)
     keeps_ids: bool = False
+    trusts_schema: bool = True
 
     @property
     def wants_text(self) -> bool:

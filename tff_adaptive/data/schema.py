@@ -158,6 +158,8 @@ class Schema(ForATask):
     def _fault(self) -> str | None:
         if self.task not in TARGETS:
             return f"task must be one of {', '.join(TARGETS)}, and is {self.task!r}"
+        if self.columns and self.form != "table":
+            return "columns go with the form table"
         if not self.shape or min(self.shape) < 1:
             return "it needs columns" if self.form == "table" else "it needs a shape"
         if math.prod(self.shape) > limits.VALUES_PER_EXAMPLE:

@@ -43,7 +43,7 @@ class Client:
         self._neighbours: list[tuple[int, bytes]] = []
         self._channels: list[bytes] = []
         self._own_share = b""
-        self._mail = b""
+        self._mail = self._context = b""
         self._has_revealed = False
 
     def advertise(self) -> bytes:
@@ -54,8 +54,12 @@ class Client:
             keys.commitment(self._self_secret),
         )
 
-    def share(self, roster: bytes) -> bytes:
-        """Returns shares of both secrets, encrypted for each neighbour on the roster."""
+    def share(self, roster: bytes, context: bytes = b"") -> bytes:
+        """Returns shares of both secrets, encrypted for each neighbour on the roster.
+
+        Only a neighbour that gave the same `context` can open them.
+        """
+        self._context = context
         self._number, threshold = messages.ROSTER_HEAD.unpack_from(roster)
         entries = list(messages.ROSTER_ENTRY.iter_unpack(roster[messages.ROSTER_HEAD.size :]))
         self._neighbours = [(number, mask_key) for number, _, mask_key in entries]
@@ -67,7 +71,7 @@ class Client:
             self._self_secret, threshold, len(entries) + 1
         )
         return b"".join(
-            AESGCM(channel).encrypt(_nonce(self._number, number), of_key + of_self, None)
+            AESGCM(channel).encrypt(_nonce(self._number, number), of_key + of_self, context)
             for (number, _), channel, of_key, of_self in zip(
                 self._neighbours, self._channels, key_shares, self_shares, strict=True
             )
@@ -99,7 +103,7 @@ class Client:
         for place, (number, _) in enumerate(self._neighbours):
             envelope = messages.entry(self._mail, place, messages.ENVELOPE_BYTES)
             channel = AESGCM(self._channels[place])
-            both = channel.decrypt(_nonce(number, self._number), envelope, None)
+            both = channel.decrypt(_nonce(number, self._number), envelope, self._context)
             shares.append(messages.entry(both, 1 if survived[place] else 0, sharing.SECRET_BYTES))
         return b"".join([*shares, self._own_share])
 

@@ -24,7 +24,7 @@ def read(path: Path, source: str, request: Request) -> Rows:
 
 def is_key(cell: str, request: Request) -> bool:
     """Whether a cell names a column that the header must have."""
-    settings, schema = request.settings, request.schema
+    settings, schema = request.settings, request.schema if request.trusts_schema else None
     known = (*schema.feature_names, *schema.label_columns, schema.text_column) if schema else ()
     if plain(cell) in {plain(name) for name in known if name and not name.isdecimal()}:
         return True
@@ -45,7 +45,7 @@ def _table(grid: Grid, request: Request) -> TextTable:
         )
     # Columns that go by their numbers have no header, even if every cell is a word.
     named = [settings.label_column, settings.text_column]
-    if schema := request.schema:
+    if (schema := request.schema) and request.trusts_schema:
         named += [*schema.label_columns, schema.text_column, *schema.feature_names]
     numbers = [name for name in named if name and name.isdecimal()]
     is_usual = any(naming.names_role(n) or is_key(n, request) for n in text.names)
