@@ -18,7 +18,7 @@ def run(folder: Path, say: Callable[[str], None]) -> None:
     with resources.as_file(resources.files("tff_adaptive.data") / HOSPITALS) as embedded:
         sites = [Path(shutil.copy(file, folder)).stem for file in sorted(embedded.glob("*.csv"))]
     say(f"In {folder}, each of {len(sites)} hospitals has a file of made-up patients.")
-    with Processes.within(folder, say) as processes:
+    with Processes(folder, say) as processes:
         where = f"--server={free_address()}", f"--sites={','.join(sites)}"
         processes.run("federation", "init", *where, "--output_dir=kits")
         processes.start("server", "federation", "server", "--kit=kits/server")

@@ -8,7 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import tff_adaptive
@@ -23,22 +23,32 @@ def free_address() -> str:
 
 
 class Processes:
-    """Runs our commands in a folder. None outlives this process, however that ends."""
+    """Runs our commands in a folder. None outlives this process, however that ends.
 
-    def __init__(self, folder: Path, say: Callable[[str], None]) -> None:
-        self._folder, self._say = folder, say
+    `wrapper` gives the words that go before a process's command, from its name.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        say: Callable[[str], None],
+        wrapper: Callable[[str], Sequence[str]] = lambda _: (),
+    ) -> None:
+        self._folder, self._say, self._wrapper = folder, say, wrapper
         self._running: dict[str, subprocess.Popen] = {}
 
-    @staticmethod
-    @contextlib.contextmanager
-    def within(folder: Path, say: Callable[[str], None]) -> Iterator["Processes"]:
-        processes = Processes(folder, say)
-        try:
-            yield processes
-        finally:
-            for process in processes._running.values():
-                process.kill()  # A site or a server loses nothing by it.
-                process.wait()
+    def __enter__(self) -> "Processes":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for name in reversed(list(self._running)):
+            self.kill(name)
+
+    def kill(self, name: str) -> None:
+        """Ends a process without warning. A site, the server or `train` loses nothing by it."""
+        process = self._running.pop(name)
+        process.kill()
+        process.wait()
 
     def start(self, name: str, command: str, *words: str) -> None:
         """Starts a command in the background, with its output in `NAME.log`."""
@@ -47,24 +57,32 @@ class Processes:
 
     def run(self, command: str, *words: str) -> None:
         """Runs a command to its end, unless one in the background fails first."""
-        process = self._launch(command, command, words, "")
-        while all(each.poll() is None for each in self._running.values()):
+        self._launch(command, command, words, "")
+        self.wait(command)
+
+    def wait(self, name: str, until: Callable[[], bool] = lambda: False) -> None:
+        """Waits for a process to end well, or for a condition, unless any process fails first."""
+        process = self._running[name]
+        while all(each.poll() is None for each in self._running.values()) and not until():
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(0.2)
+                process.wait(0.05)
         if process.poll() == 0:
-            del self._running[command]
-        for name in (name for name, each in self._running.items() if each.poll() is not None):
-            where = "above" if name == command else f"in {self._folder / name}.log"
-            raise UserError(f"{name} has failed, as shown {where}.")
+            del self._running[name]
+        for failed in (n for n, each in self._running.items() if each.poll() is not None):
+            log = self._folder / f"{failed}.log"
+            raise UserError(
+                f"{failed} has failed, as shown {f'in {log}' if log.exists() else 'above'}."
+            )
 
     def _launch(
         self, name: str, command: str, words: Sequence[str], shown: str, **streams: object
-    ) -> subprocess.Popen:
+    ) -> None:
         self._say(f"$ {command}.py {' '.join(words)}{shown}")
         root = str(Path(tff_adaptive.__file__).parents[1])
         path = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))
+        program = f"from tff_adaptive.cli.{command} import main; main()"
         self._running[name] = subprocess.Popen(  # type: ignore[call-overload]
-            [sys.executable, "-c", f"from tff_adaptive.cli.{command} import main; main()", *words],
+            [*self._wrapper(name), sys.executable, "-c", program, *words],
             cwd=self._folder,
             env=os.environ | {"PYTHONPATH": path},
             stdin=subprocess.DEVNULL,
@@ -73,4 +91,3 @@ class Processes:
             ),
             **streams,
         )
-        return self._running[name]
