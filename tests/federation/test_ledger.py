@@ -60,6 +60,11 @@ def test_runs_add_up_at_the_order_of_the_first_even_across_restarts(path):
     assert refusal.value.reason is Reason.BUDGET
     with pytest.raises(UserError, match="cannot replace 1e-06"), Ledger.opened(path, 2.0, 1e-3):
         pass
+    with (
+        pytest.raises(UserError, match="for --privacy_unit=example"),
+        Ledger.opened(path, 2, None, "patient"),
+    ):
+        pass
 
 
 def test_no_budget_is_left_after_a_run_without_noise(path):

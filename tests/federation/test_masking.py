@@ -75,6 +75,17 @@ def test_no_shares_are_revealed_to_sites_that_were_told_different_survivors(site
             site.reveal(signatures)
 
 
+def test_shares_that_were_dealt_under_another_roster_stay_shut(groups, sites):
+    stale = adverts(sites) | {"d": Attempt(groups["d"], LAYOUT).signed}
+    mail = {
+        name: site.share(stale if name == "a" else adverts(sites)) for name, site in sites.items()
+    }
+    signatures = {name: sites[name].confirm(SITES) for name in "bcd"}
+    sites["b"].receive(mail)
+    with pytest.raises(Malformed, match="forged"):
+        sites["b"].reveal(signatures)
+
+
 @pytest.mark.parametrize("survivors", ["ab", "bcd", "aab", "abe", "cba"])
 def test_survivors_are_enough_and_include_the_site(sites, survivors):
     masked(sites)

@@ -1,6 +1,7 @@
 """Whole runs, over a network in memory."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -9,7 +10,11 @@ import tensorflow as tf
 import tff_adaptive
 from tff_adaptive.errors import UserError
 from tff_adaptive.federation import messages
+from tff_adaptive.federation.masking import Attempt
 from tff_adaptive.federation.messages import Message
+from tff_adaptive.runtime.halves import Halves
+from tff_adaptive.store import layout
+from tff_adaptive.tokens import MARKS
 
 OWN = {"epsilon": 3.0, "steps_per_round": 2}
 SHARED = {"epsilon": 3.0, "noise_at": "distributed", "secure_aggregation": True}
@@ -45,6 +50,35 @@ def test_without_noise_the_weights_are_the_simulations(federation):
     assert federation.account("a").spent == np.inf
 
 
+def test_each_site_loads_the_encoder_and_keeps_its_own_model(federation, tiny_encoders):
+    folder = federation.folder
+    words = ["good", "bad"]
+    for number, name in enumerate("abcd"):  # Half of the sites mean the opposite by a word.
+        splits = ["train"] * 20 + ["test"] * 4
+        rows = [f"{s},it was {words[i % 2]},{(i + number) % 2}" for i, s in enumerate(splits)]
+        (folder / f"{name}.csv").write_text("\n".join(["split,text,label", *rows]))
+    schema = {"form": "text", "shape": [8], "classes": ["0", "1"], "label_columns": ["label"]}
+    schema |= {"text_column": "text", "vocabulary": [*MARKS, "a"]}
+    (folder / "schema.json").write_text(json.dumps(schema))
+    own = shutil.copytree(tiny_encoders / "bert", folder / "copy")
+    federation.start(
+        accept="no_noise", budget=None, allow=[f"hf:{own}"], schema=folder / "schema.json"
+    )
+    flags = dict(algorithm="mrmtl", algorithm_args=["strength=0.01"], noise_multiplier=0)
+    federation.train(model=f"hf:{tiny_encoders / 'bert'}", sequence_length=8, **flags)
+
+    sent = [payload for by, _, payload in federation.network.sent if "admin" in by and payload]
+    assert (
+        max(len(Message.decode(each, messages.REQUESTS).body) for each in sent) == 4 * 34 + 16
+    )  # The head, and a public key.
+    assert not any(str(tiny_encoders).encode() in each for each in sent)
+    assert not (folder / "run" / layout.PERSONAL).exists()
+    for name in "abcd":
+        (kept,) = folder.glob(f"kits/{name}/runs/*")
+        assert json.loads((kept / "scores.json").read_text())["test_accuracy"] == 1
+        assert np.load(kept / layout.PERSONAL)["client_ids"].tolist() == [name]
+
+
 def test_own_noise_outlives_every_fault_and_nothing_else_leaves_a_site(federation):
     file = federation.folder / "a.csv"
     file.write_text(
@@ -68,6 +102,9 @@ def test_own_noise_outlives_every_fault_and_nothing_else_leaves_a_site(federatio
             lost.append(message.body)
             network.set_cut("a", True)
             network.set_cut("a", False)
+            return None
+        if name == "d" and message.body and network.now == 0:  # Its connection shows nothing.
+            network.now += 61
             return None
         return message
 
@@ -96,6 +133,9 @@ def test_own_noise_outlives_every_fault_and_nothing_else_leaves_a_site(federatio
     size = len(lost[1])
     for name in "abcd":
         assert len({r.body for r in federation.replies(name) if len(r.body) == size}) == 5
+
+    stated = (result.output_dir / "flags.txt").read_text()
+    assert "--federation=" in stated and "--data=" not in stated
 
     # The server holds only what is noised.
     assert {"private_test_accuracy", "private_test_accuracy_stddev"} <= result.summary.keys()
@@ -131,7 +171,19 @@ def test_own_noise_outlives_every_fault_and_nothing_else_leaves_a_site(federatio
     assert_each_spent_the_runs_epsilon(federation, result)
 
 
-def test_shared_noise_drops_a_site_and_takes_it_back(federation):
+def test_shared_noise_drops_a_site_and_takes_it_back(federation, monkeypatch):
+    unmasked, totals, mask, server = {}, [], Attempt.mask, Halves.server
+
+    def masking(attempt, vectors):
+        unmasked[attempt.group.round, attempt.group.kit.name] = vectors[0].astype(np.int64)
+        return mask(attempt, vectors)
+
+    def summing(halves, state, total):
+        totals.append((total.secret[0], halves.moduli[0]))
+        return server(halves, state, total)
+
+    monkeypatch.setattr(Attempt, "mask", masking)
+    monkeypatch.setattr(Halves, "server", summing)
     federation.start("abc", accept="shared_noise")
     federation.start("d")
     with pytest.raises(UserError, match="site d refused: it does not accept"):
@@ -166,6 +218,10 @@ def test_shared_noise_drops_a_site_and_takes_it_back(federation):
     assert [line["clients"] for line in log(result)] == [4, 3, 4, 4, 3]
     assert_each_spent_the_runs_epsilon(federation, result, "acd")
     assert federation.account("b").spent < federation.account("d").spent
-    # A mask that was left in the sum would dwarf the noise.
-    for line in log(result):
-        assert 0.2 < line["noised_mean_norm"] / (line["noise_stddev"] / 120 * 12**0.5) < 3
+    for number, names in enumerate(["abcd", "abc", "abcd", "abcd", "acd"], 1):
+        total, modulus = totals[number - 1]
+        assert (sum(unmasked[number, name] for name in names) % modulus == total).all()
+    handed = b"".join(payload for _, _, payload in network.sent)
+    assert not any(vector.astype("<u4").tobytes() in handed for vector in unmasked.values())
+    kinds = {type(reply.content).__name__ for reply in federation.replies("c")}
+    assert kinds == {"Described", "Done", "Noised", "Advert", "Envelopes", "Confirmed", "Shares"}

@@ -6,9 +6,14 @@ import json
 import numpy as np
 import pytest
 
+from tff_adaptive import hub
+from tff_adaptive.data.schema import Schema
 from tff_adaptive.errors import UserError
-from tff_adaptive.federation import code, messages
+from tff_adaptive.federation import code, messages, site_run
 from tff_adaptive.federation.messages import Message, Reason, Refusal, Refused
+from tff_adaptive.federation.outline import Members
+from tff_adaptive.federation.settings import SiteSettings
+from tff_adaptive.federation.site_data import SiteData
 
 numbers = itertools.count(1)
 
@@ -24,7 +29,7 @@ def describing(federation, unit="example", **changes):
     return messages.Describe(data_schema=schema, privacy_unit=unit)
 
 
-def test_a_site_judges_every_request_itself(federation):
+def test_a_site_judges_every_request_itself(federation, monkeypatch, caplog):
     federation.start(budget=10.0)
     federation.train(epsilon=1.0, rounds=2, feature_scaling="none")
     federation.stop("abcd")
@@ -34,7 +39,7 @@ def test_a_site_judges_every_request_itself(federation):
     offer, begin, train, finish = (recorded[kind].content for kind in kinds)
     model, weights = recorded[messages.Train].body, recorded[messages.Finish].body
     answer, spent = federation.replies("a")[-2].body, federation.account("a").spent
-    site = federation.site("a", budget=10.0)
+    site = federation.site("a", budget=10.0, allow=["hf:some/model"])
 
     def offering(flags=(), plan=(), **changes):
         terms = offer.terms
@@ -53,11 +58,16 @@ def test_a_site_judges_every_request_itself(federation):
         (Reason.SETTINGS, offering(flags={"initial_model": "/etc"})),
         (Reason.SETTINGS, offering(flags={"runtime": "ray"})),
         (Reason.PROTOCOL, offering(plan={"real_sites": False})),
+        (Reason.PROTOCOL, offering(plan={"noise_multiplier": None, "epsilon": 1.0})),
+        (Reason.SETTINGS, offering(data_schema=dict(form="array", shape=[2**24], classes=[*"ab"]))),
         (Reason.PROTOCOL, offering(units=offer.terms.units | {"stranger": 5})),
         (Reason.UNIT, offering(plan={"privacy_unit": "ward"})),
         (Reason.CODE, offering(flags={"model": "os:getcwd"})),
         (Reason.CODE, offering(flags={"metrics": ["os:getcwd"]})),
         (Reason.CODE, offering(flags={"loss": "huber"})),
+        (Reason.PROTOCOL, offering(flags={"metrics": "auc,os:getcwd"})),
+        (Reason.CODE, offering(flags={"model": "hf:some/model@/../../x.py:f"})),
+        (Reason.CODE, offering(flags={"algorithm": f"hf:some/model@{'0' * 40}"})),
         (
             Reason.DATA,
             offering(
@@ -70,6 +80,11 @@ def test_a_site_judges_every_request_itself(federation):
         assert ask(site, train, model) is Reason.NO_RUN
     # The plan that was priced is not the one that these flags build.
     assert beginning(offering(flags={"noise_multiplier": 0.1})) is Reason.SETTINGS
+
+    with monkeypatch.context() as patch:  # No fault in its rows shows in the reply.
+        patch.setattr(site_run, "count_the_unknown", lambda *_: {}["a cell"])
+        assert beginning(offering(name="0" * 16)) == messages.Done()
+    assert "will send noise alone" in caplog.text
 
     assert beginning(offering()) == messages.Done()
     at = {number: train.model_copy(update={"round": number}) for number in (1, 2, 3, 4)}
@@ -91,6 +106,18 @@ def test_a_site_judges_every_request_itself(federation):
     assert len(update) == len(answer) and np.isfinite(np.frombuffer(update[8:], np.float32)).all()
     assert federation.account("a").spent > spent
 
+    # A row may cause an error. So after one, nothing new leaves until the operator has seen it.
+    again = offering(name="1" * 16)
+    assert beginning(again) == messages.Done()
+    first = train.model_copy(update={"run": again.terms.digest})
+    with monkeypatch.context() as patch:
+        patch.setattr(site_run.SiteRun, "train", lambda *_: {}["a cell"])
+        assert ask(site, first, model) is Reason.FAILED
+    federation.stop("a")
+    site = federation.site("a", budget=10.0)
+    assert beginning(again) == messages.Done() and ask(site, first, model) is Reason.FAILED
+    assert "--clear_error" in federation.account("a").summary
+
 
 def test_no_cell_changes_what_a_site_says_of_a_schema(federation):
     site = federation.site("a")
@@ -104,6 +131,36 @@ def test_no_cell_changes_what_a_site_says_of_a_schema(federation):
     ]:
         assert ask(site, describing(federation, **changes)) == usual
     assert "no row fits" in federation.said["a"][0]
+    assert ask(site, describing(federation, decimal_mark="auto")) is Reason.DATA
+    assert ask(site, describing(federation, form="array", shape=[3])) is Reason.DATA
+
+
+def test_the_servers_words_are_not_looked_for_among_cells(federation):
+    rows = ["town,sign,ill", "york,rash,measles", *["leeds,1,yes", "hull,2,no"] * 20]
+    (federation.folder / "a.csv").write_text("\n".join(rows))
+    site = federation.site("a")
+    for guess in ("measles", "mumps"):
+        request = describing(federation, label_columns=[guess], columns=[{"name": "york"}])
+        assert ask(site, request) is Reason.DATA
+
+
+def test_a_file_that_has_changed_is_not_read_again(federation):
+    site, file = federation.site("a"), federation.folder / "a.csv"
+    file.write_text(f"{file.read_text()}\na,train,1,1,east,no")
+    assert ask(site, describing(federation)) is Reason.DATA
+    assert "Restart the site" in federation.said["a"][-1]
+
+
+def test_pixels_are_clipped_however_many_miss_the_servers_range(tmp_path):
+    pixels = np.random.default_rng(0).integers(200, 256, (30, 4, 4, 1), np.uint8)
+    np.savez(tmp_path / "a.npz", x=pixels, y=np.arange(30) % 2)
+    stored = dict(form="images", shape=[4, 4, 1], images={"white": 100.0}, classes=["0", "1"])
+    reading = SiteSettings(data=str(tmp_path / "a.npz"), budget=1.0).for_reading()
+    schema = Schema.from_json(stored)
+    data = SiteData("a", reading, schema)
+    rows = data.among(Members(schema, {"a": data.units})).train.x
+    assert len(rows) == data.units and (rows == 255).all()
+    assert "are outside" in str(SiteData("a", reading, schema, is_operators=True).fault)
 
 
 def test_a_missing_column_is_named_to_the_operator_alone(federation):
@@ -133,24 +190,45 @@ def test_rows_are_not_taken_for_people_where_a_column_names_them(federation):
     with pytest.raises(UserError, match="--privacy_unit=patient_id"):
         federation.site("a")
     federation.stop("a")
+    with pytest.raises(UserError, match="nhs_number"):
+        federation.site("a", privacy_unit="nhs_number")
+    federation.stop("a")
     site = federation.site("a", privacy_unit="patient_id")
     assert ask(site, describing(federation, "patient_id")) == messages.Described(units=30)
 
 
-def test_only_an_allowed_files_own_functions_run(tmp_path):
+def test_only_the_allowed_function_of_an_unchanged_file_runs(tmp_path):
     theirs, ours = tmp_path / "theirs.py", tmp_path / "ours.py"
     for file in (theirs, ours):
         file.write_text("from os import getcwd\n\ndef build(shape, classes): ...\n")
-    allowed = code.Allowed([str(ours), "package:loss"])
+    allowed = code.Allowed([f"{ours}:build", "package:loss", "loss:huber"])
     sent = code.by_content({"model": f"{theirs}:build", "loss": "package:loss", "metrics": ["auc"]})
     assert str(tmp_path) not in repr(sent)
     assert allowed.local(sent) == sent | {"model": f"{ours}:build"}
-    for spec in (sent["model"].replace("build", "getcwd"), f"{ours}:build", "hf:some/model"):
+    for spec in (
+        sent["model"].replace("build", "getcwd"),
+        f"{ours}:build",
+        "hf:some/model",
+        "loss:huber",
+    ):
         with pytest.raises(Refusal):
             allowed.local({"model": spec})
     ours.write_text(ours.read_text() + "# Changed.\n")
     with pytest.raises(Refusal, match="SHA-256"):
         allowed.local(sent)
+
+
+def test_a_site_takes_only_its_own_encoder_and_tokenizer(tiny_encoders):
+    encoder = hub.Encoder.find(f"hf:{tiny_encoders / 'bert'}")
+    text = {"form": "text", "shape": [8], "classes": ["0", "1"], "tokenizer": encoder.tokenizer(8)}
+    sent = code.schema_to_send(Schema.from_json(text), encoder.spec)
+    assert sent["tokenizer"] == f"hf:@{encoder.revision}"
+    allowed = code.Allowed([f"hf:{encoder.name}"])
+    assert allowed.schema(sent) == Schema.from_json(text)
+    other = code.Allowed([f"hf:{tiny_encoders / 'resnet'}"])
+    for site, stored in [(allowed, text), (other, sent), (code.Allowed([]), sent)]:
+        with pytest.raises(Refusal):
+            site.schema(stored)
 
 
 @pytest.mark.parametrize(

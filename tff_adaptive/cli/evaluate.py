@@ -65,6 +65,8 @@ def _evaluate(argv: list[str]) -> None:
     record = read_record(path)
     _check_finished(path, record)
     own_data = "data" not in given
+    if own_data and "federation" in stored:
+        raise UserError(f"The run in {path} was on real sites, which keep their data. Give --data.")
     # Other data is read by the model's schema alone, and may be laid out differently.
     kept = (
         stored

@@ -93,7 +93,11 @@ def _server(given: dict[str, Any]) -> None:
 def _ledger_path(kit: kits.Kit, given: dict[str, Any]) -> Path:
     from tff_adaptive.federation.ledger import FILE
 
-    return Path(given.get("ledger") or kit.folder / FILE).expanduser()
+    if not given.get("ledger"):
+        return kit.folder / FILE
+    if not (path := Path(given["ledger"]).expanduser()).is_file():  # A new one has spent nothing.
+        raise UserError(f"--ledger={path} does not exist. Give the {FILE} of this site's old kit.")
+    return path
 
 
 def _site(given: dict[str, Any]) -> None:
@@ -101,10 +105,13 @@ def _site(given: dict[str, Any]) -> None:
     startup.prepare()
     from tff_adaptive.federation.ledger import Ledger
 
-    with Ledger.opened(_ledger_path(kit, given), settings.budget, settings.delta) as ledger:
+    terms = settings.budget, settings.delta, settings.privacy_unit
+    with Ledger.opened(_ledger_path(kit, given), *terms) as ledger:
         from tff_adaptive.federation.site import Site
 
         startup.after_imports()
+        if settings.clear_error:
+            ledger.note_failure(None)
         site = Site(kit, settings, ledger, _say)
         _say(f"{kit.name}: {ledger.account().summary}")
         _say(f"Connecting to {kit.server}. Ctrl-C stops the site, and loses nothing.")

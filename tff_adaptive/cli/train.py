@@ -44,7 +44,7 @@ def _train(argv: list[str]) -> None:
     from tff_adaptive.runs.api import train_with
 
     if entry.is_federated(flags := config.overlay(filed, typed)):
-        entry.train_on_sites(flags, after_imports=startup.after_imports)
+        entry.train_on_sites(flags, typed=typed, after_imports=startup.after_imports)
         return
 
     def load(settings: Any) -> Any:

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from tff_adaptive.config.config import Config
+from tff_adaptive.config.flag_files import read_flags, write_flags
 from tff_adaptive.config.resolve import resolve
 from tff_adaptive.console import Console
 from tff_adaptive.data.schema import Schema
 from tff_adaptive.errors import UserError
+from tff_adaptive.federation import code, flare, messages, network
 from tff_adaptive.federation import flags as rules
-from tff_adaptive.federation import flare, messages, network
 from tff_adaptive.federation.kits import ADMIN, Kit
 from tff_adaptive.federation.outline import Members
 from tff_adaptive.federation.sites import Sites
@@ -47,7 +48,8 @@ class Launch:
             raise UserError(f"--deadline_seconds={deadline} must be above 0.")
         own = {name: v for name, v in given.items() if name not in ("resume", "output_dir")}
         own = json.loads(json.dumps(own, default=str))
-        new = Launch(secrets.token_hex(8), str(Path(kit or "").absolute()), deadline, own, {})
+        place = str(Path(kit or "").expanduser().absolute())
+        new = Launch(secrets.token_hex(8), place, deadline, own, {})
         if not (path / layout.FEDERATION).exists():
             if has_record:
                 raise UserError(f"{path} holds a simulation, which cannot go on with --federation.")
@@ -69,12 +71,13 @@ class Launch:
 def train(
     flags: Mapping[str, Any],
     *,
+    typed: Mapping[str, Any] | None = None,
     callback: Callable[[dict[str, Any]], object] | None = None,
     verbose: bool = True,
     after_imports: Callable[[], None] = lambda: None,
     over: network.Network = flare.joined,
 ) -> Result:
-    """Does `train` on real sites."""
+    """Does `train` on real sites. `typed` are the flags to warn of, by default all of them."""
     given, console = rules.checked(flags), Console(verbose)
     with contextlib.ExitStack() as stack:
         path = stack.enter_context(folder.chosen(given.get("output_dir")))
@@ -89,7 +92,8 @@ def train(
                 return Members(Schema.from_json(record.preprocessing["schema"]), launch.units)
             schema = rules.declared_schema(config)
             request = messages.Describe(
-                data_schema=schema.to_json(), privacy_unit=config.data.privacy_unit
+                data_schema=code.schema_to_send(schema, config.model.model),
+                privacy_unit=config.data.privacy_unit,
             )
             units = sites.ask(kit.sites, request, messages.Described, lambda _, r, __: r.units)
             return Members(schema, units)
@@ -108,13 +112,16 @@ def train(
         after_imports()
         prepare(config.runtime)
         ready, offer = agreement.agreed(launch.name, config, members, record, sites)
-        for line in lines.unused_flags(ready, rules.to_warn_of(flags), rules.WITHOUT_EFFECT):
+        watched = rules.to_warn_of(flags if typed is None else typed)
+        for line in lines.unused_flags(ready, watched, rules.WITHOUT_EFFECT):
             console.say(line)
         for line in lines.introduction(ready, path):
             console.say(line)
         trainer = SitesTrainer(ready, kit, sites, offer, launch.deadline)
         stack.enter_context(trainer.running(console.say))
         loop = Loop(path, ready, trainer, console)
+        where = {"data": None, "federation": launch.kit, "deadline_seconds": launch.deadline}
+        write_flags(path, read_flags(path / layout.FLAGS) | where)
         loop.try_saving()
         trainer.begin(loop.progress)
         summary = loop.run(callback)

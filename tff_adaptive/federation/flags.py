@@ -6,6 +6,7 @@ from typing import Any
 
 from tff_adaptive.config.config import FLAGS, Config, with_preset
 from tff_adaptive.data.schema import Schema
+from tff_adaptive.data.text import with_tokenizer
 from tff_adaptive.errors import UserError
 from tff_adaptive.runs.api import without_objects
 from tff_adaptive.tables.names import listed
@@ -97,4 +98,5 @@ def declared_schema(config: Config) -> Schema:
             f"--federation needs the categories of {listed(unlisted, 100)}. List them in --schema "
             "or --categories."
         )
-    return dataclasses.replace(schema, classes=data.class_names or schema.classes)
+    schema = dataclasses.replace(schema, classes=data.class_names or schema.classes)
+    return with_tokenizer(schema, data)

@@ -26,7 +26,8 @@ FILE = "ledger.sqlite"
 SCALES, ROUNDS, METRICS = "scales", "rounds", "metrics"
 _FORMAT = 1
 _TABLES = """
-CREATE TABLE site (secret BLOB, budget REAL, delta REAL, renyi_order REAL);
+CREATE TABLE site (secret BLOB, budget REAL, delta REAL, renyi_order REAL, unit TEXT,
+    failure TEXT);
 CREATE TABLE runs (run TEXT PRIMARY KEY, began TEXT, divergence REAL);
 CREATE TABLE answers (run TEXT, part TEXT, number INTEGER, request TEXT, survivors TEXT,
     body BLOB, kept BLOB, PRIMARY KEY (run, part, number));
@@ -48,24 +49,29 @@ class Account(NamedTuple):
     delta: float | None
     spent: float
     runs: list[tuple[str, str, int, float]]
+    failure: str
 
     @property
     def summary(self) -> str:
         at = f" at delta {self.delta:g}" if self.delta and math.isfinite(self.spent) else ""
         limit = "There is no limit" if self.budget is None else f"The budget is {self.budget:g}"
         spent = f"epsilon {format_epsilon(self.spent)}{at}"
-        return f"{counted(len(self.runs), 'run')} so far, with {spent} in all. {limit}."
+        runs = counted(len(self.runs), "run")
+        return f"{runs} so far, with {spent} in all. {limit}. {self.failure}".strip()
 
 
 class Ledger:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
-        self.secret, self._budget, self._delta, self._order = self._one("SELECT * FROM site")
+        self.secret, self._budget, self._delta, self._order, *_ = self._one("SELECT * FROM site")
 
     @staticmethod
     @contextlib.contextmanager
-    def opened(path: Path, budget: float | None, delta: float | None) -> Iterator["Ledger"]:
+    def opened(
+        path: Path, budget: float | None, delta: float | None, unit: str = "example"
+    ) -> Iterator["Ledger"]:
         """Opens or makes a site's ledger, for this process alone. None is no limit."""
+        path = path.resolve()  # The lock goes by the name.
         path.touch(0o600)
         # SQLite's own locks would go with any descriptor of the file that we closed.
         with open(path.with_name(f"{path.name}.lock"), "wb") as lock:
@@ -74,15 +80,20 @@ class Ledger:
             except BlockingIOError:
                 raise UserError(f"Another site is running with {path}. Stop it first.") from None
             with _connected(path, may_create=True) as database:
-                fixed, order = database.execute("SELECT delta, renyi_order FROM site").fetchone()
+                fixed, order, known = database.execute("SELECT * FROM site").fetchone()[2:5]
+                if order and unit != known:
+                    raise UserError(
+                        f"{path} has counted for --privacy_unit={known}, and what it has spent "
+                        f"says nothing of --privacy_unit={unit}. Keep the first."
+                    )
                 if order and delta not in (None, fixed):
                     raise UserError(
                         f"--delta={delta:g} cannot replace {fixed:g}, at which {path} has counted "
                         "since its first release. Leave it out."
                     )
                 with database:
-                    values = budget, fixed if order else delta
-                    database.execute("UPDATE site SET budget = ?, delta = ?", values)
+                    values = budget, fixed if order else delta, unit
+                    database.execute("UPDATE site SET budget = ?, delta = ?, unit = ?", values)
                 yield Ledger(database)
 
     @staticmethod
@@ -98,7 +109,25 @@ class Ledger:
             total += divergence
             epsilon = round_up(Filter(self._delta, self._order).epsilon(total))
             runs.append((run, began, self.last(run, ROUNDS), epsilon))
-        return Account(self._budget, self._delta, runs[-1][-1] if runs else 0.0, runs)
+        return Account(
+            self._budget, self._delta, runs[-1][-1] if runs else 0.0, runs, self.failure()
+        )
+
+    def note_failure(self, error: str | None) -> None:
+        """Records an error that the site met on its rows. None clears it."""
+        with self._database as database:
+            database.execute("UPDATE site SET failure = ?", (error,))
+
+    def failure(self) -> str:
+        """Says why the site releases nothing, if that is so."""
+        (error,) = self._one("SELECT failure FROM site")
+        if error is None:
+            return ""
+        return (
+            f"This site has released nothing since it met {error!r}. The server has seen that "
+            "there was an error, which a row may have caused. Find the cause, and then start the "
+            "site once with --clear_error."
+        )
 
     def admit(self, cost: Curve, units: int) -> Filter:
         """Refuses a cost that the budget cannot pay. Returns the filter that would count it."""

@@ -108,7 +108,9 @@ class Attempt:
             for number, site in enumerate(names)
             if site != self._own
         )
-        sealed, self._adverts = self._client.share(roster), adverts
+        # Shares that were dealt under another roster then open nowhere.
+        whole = self.group.of_survivors(adverts, [])
+        sealed, self._adverts = self._client.share(roster, whole), adverts
         self._envelopes = {
             site: messages.entry(sealed, place, messages.ENVELOPE_BYTES)
             for place, site in enumerate(self._others)

@@ -147,6 +147,9 @@ class Link:
         if "sites" in headers:
             self.is_busy, self.sites = bool(headers["busy"]), dict(headers["sites"])
         else:
+            with contextlib.suppress(queue.Empty):
+                while not self._trains:  # Nobody waits for a site's answer to an older request.
+                    self._inbox.get_nowait()
             self._inbox.put((str(headers.get("from", ADMIN)), payload))
 
     def changed(self, peer: str, is_connected: bool) -> None:

@@ -9,6 +9,7 @@ from tff_adaptive.data.clients import Clients
 from tff_adaptive.data.population import Population
 from tff_adaptive.data.schema import Schema
 from tff_adaptive.data.source import Outline
+from tff_adaptive.errors import UserError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +36,23 @@ class Members:
             is_text=schema.form == "text",
             rows_are_clients=False,
         )
+
+    def with_rows(self, site: str, x: np.ndarray, y: np.ndarray, units: np.ndarray) -> Population:
+        """Returns the population in which one site has training rows."""
+        empty = self.population()
+        for ours, theirs in [(x, empty.train.x), (y, empty.train.y)]:
+            if (ours.dtype, ours.shape[1:]) != (theirs.dtype, theirs.shape[1:]):
+                raise UserError(f"The rows are {ours.dtype} {ours.shape[1:]}, unlike the schema's.")
+        offsets = (np.arange(len(self.names) + 1) > self.names.index(site)) * len(y)
+        own = Clients(x, y, offsets, empty.train.ids, units.astype(np.int32))
+        return dataclasses.replace(empty, train=own)
+
+    def made_up(self, site: str, units: int) -> Population:
+        """Returns the population in which one site has rows of zeros."""
+        empty = self.population()
+        x, y = (np.zeros((units, *a.shape[1:]), a.dtype) for a in (empty.train.x, empty.train.y))
+        names = dict.fromkeys(empty.categories, ("0",))
+        return dataclasses.replace(self.with_rows(site, x, y, np.arange(units)), categories=names)
 
     def population(self) -> Population:
         """Returns the population without any row, before a table is encoded."""

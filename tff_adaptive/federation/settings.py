@@ -29,7 +29,8 @@ class KitSettings(Settings):
         None, "HOST:PORT for the server to listen at, if that is not where others reach it."
     )
     ledger: str | None = setting(
-        None, "A site's record of what it has spent. By default ledger.sqlite in its kit."
+        None,
+        "With a new kit, the ledger.sqlite of the old one, which says what the site has spent.",
     )
 
 
@@ -61,8 +62,9 @@ class SiteSettings(Settings):
         at_least=0,
     )
     allow: tuple[str, ...] = setting(
-        (), "The .py files, or names such as hf:NAME, that a run may take its model or code from."
+        (), "The code that a run may use, such as FILE.py:function, hf:NAME or loss:huber."
     )
+    clear_error: bool = setting(False, "Release again, after an error on this site's rows.")
     schema: str | None = setting(
         None,
         "Check the file against this schema at once, and accept no run that reads it otherwise.",

@@ -4,16 +4,16 @@ It takes the server for an adversary. So it checks the order of the requests too
 names a reason from a fixed list and nothing else.
 """
 
+import contextlib
 import json
 import secrets
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from tff_adaptive.data.schema import Schema
 from tff_adaptive.errors import UserError
 from tff_adaptive.federation import masking, messages, site_data, terms
 from tff_adaptive.federation.budget import FREE, Curve, Filter
@@ -25,7 +25,7 @@ from tff_adaptive.federation.network import Link
 from tff_adaptive.federation.scaling import SiteScaling
 from tff_adaptive.federation.settings import SiteSettings
 from tff_adaptive.federation.site_data import SiteData
-from tff_adaptive.federation.site_run import SiteRun
+from tff_adaptive.federation.site_run import NOISE_ALONE, SiteRun
 from tff_adaptive.keys import derive_key
 from tff_adaptive.privacy.accounting import format_epsilon
 
@@ -42,14 +42,16 @@ class Site:
         self._say = lambda text: say(
             "".join(c if c.isprintable() or c == "\n" else "?" for c in text)
         )
-        Allowed(settings.allow)
+        self._allowed = Allowed(settings.allow)
+        self._stamps = site_data.stamps(str(settings.data))
         self._data = site_data.checked_at_start(kit.name, settings)
+        self._pinned = self._data and self._data.schema
         self._judged: terms.Judged | None = None
         self._filter: Filter | None = None
         self._scaling: SiteScaling | None = None
         self._run: SiteRun | None = None
         self._attempt: masking.Attempt | None = None
-        self._frozen, self._has_failed = "", False
+        self._frozen = ""
         self._last: tuple[int, bytes] = -1, b""
 
     def serve(self, link: Link, stopped: threading.Event) -> None:
@@ -59,8 +61,6 @@ class Site:
             if was_connected != (was_connected := link.token is not None):
                 self._say("Connected." if was_connected else "Lost the server. Trying again.")
             if request := link.receive(0.2):
-                while newer := link.receive(0):  # Nobody waits for the older one any more.
-                    request = newer
                 link.send(self.answer(request[1]))
 
     def answer(self, payload: bytes) -> bytes:
@@ -91,18 +91,19 @@ class Site:
 
     def _read(self, stored: dict[str, Any]) -> SiteData:
         try:
-            schema = site_data.without_scales(Schema.from_json(stored))
+            schema = site_data.without_scales(self._allowed.schema(stored))
             if self._data is None or self._data.schema != schema:
-                if self._settings.schema:
+                if self._pinned and not site_data.reads_alike(self._pinned, schema):
                     raise UserError(f"Its schema is not that of --schema={self._settings.schema}.")
+                reading = self._settings.for_reading()
+                # Or the server could watch units come and go, in a file that nobody has checked.
+                if site_data.stamps(reading.data) != self._stamps:
+                    raise UserError(f"{reading.data} has changed. Restart the site to use it.")
                 self._forget_run()
-                self._data = SiteData(self._kit.name, self._settings.for_reading(), schema)
+                self._data = SiteData(self._kit.name, reading, schema, bool(self._pinned))
                 if self._data.fault:
-                    self._say(
-                        f"Warning: no row fits the run's schema. {self._data.fault}\nA refusal "
-                        "would tell the server so, and this site will send noise alone, at the "
-                        "usual cost. To keep its budget, stop it now."
-                    )
+                    why = self._data.fault
+                    self._say(f"Warning: no row fits the run's schema. {why}\n{NOISE_ALONE}")
         except UserError as error:
             raise Refusal(Reason.DATA, str(error)) from None
         return self._data
@@ -169,11 +170,12 @@ class Site:
         if self._run is None or self._frozen != sha256(frozen):
             self._run = None
             try:
-                run = SiteRun(judged, self._data.among(judged.members), self._kit.name, frozen)
+                run = SiteRun(judged, self._kit.name, frozen)
             except UserError as error:
                 raise Refusal(Reason.SETTINGS, str(error)) from None
             if run.wire.model != request.model:
                 raise Refusal(Reason.SETTINGS, "Its model is not ours. Install the same release.")
+            run.take(self._data.among(judged.members))
             self._run, self._frozen = run, sha256(frozen)
             plan, done = judged.plan, self._ledger.last(judged.terms.name, ROUNDS)
             self._say(
@@ -243,11 +245,16 @@ class Site:
         (judged, run), body = self._in_run(request), b""
         step = Step(judged.terms.name, METRICS, 1)
         path = self._kit.folder / "runs" / step.run
-        scores = run.finish(weights, self._ledger.kept(step.run), path)
+        digest = sha256(request.run.encode(), self._frozen.encode(), weights)
+        self._ledger.answer(step, digest)  # A finished run's model is not replaced.
+        if not (judged.has_metrics or self._ledger.last(step.run, ROUNDS)):
+            raise Malformed("this site has had no round of the run")
+        with self._on_rows():
+            scores = run.finish(weights, self._ledger.kept(step.run), path)
         if judged.has_metrics:
             body = self._released(
                 step,
-                sha256(request.run.encode(), self._frozen.encode(), weights),
+                digest,
                 judged.costs[METRICS],
                 lambda: (run.noised_metrics(scores, self._keys(step)("metrics")), b""),
             )
@@ -268,18 +275,23 @@ class Site:
         assert self._filter is not None
         if (body := self._ledger.answer(step, request)) is None:
             self._ledger.check(self._filter, cost)
-            if self._has_failed:
-                raise Refusal(Reason.FAILED, "After an error, this site must be restarted.")
-            try:
+            with self._on_rows():
                 body, kept = compute()
-            except (Malformed, Refusal):
-                raise
-            except Exception:
-                # The data may have caused it, so the server must not get to try variations.
-                self._has_failed = True
-                raise
             self._ledger.record(step, request, self._filter, cost, body, kept)
         return body
+
+    @contextlib.contextmanager
+    def _on_rows(self) -> Iterator[None]:
+        """A row may cause an error, so after one the server must not get to try variations."""
+        if failure := self._ledger.failure():
+            raise Refusal(Reason.FAILED, failure)
+        try:
+            yield
+        except (Malformed, Refusal, OSError):
+            raise
+        except Exception as error:
+            self._ledger.note_failure(f"{type(error).__name__}: {error!s:.200}")
+            raise
 
     def _keys(self, step: Step) -> Callable[[str], np.ndarray]:
         """New each time, so not even a ledger from a backup can lead to the same noise twice."""

@@ -6,6 +6,7 @@ What is wrong with the cells is told to the operator alone.
 """
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -35,10 +36,18 @@ def without_scales(schema: Schema) -> Schema:
     )
 
 
+def reads_alike(pinned: Schema, schema: Schema) -> bool:
+    """Whether a run's schema is the operator's. An encoder brings its own tokens."""
+    if schema.tokenizer and pinned.form == "text":
+        tokens: dict[str, Any] = dict(shape=schema.shape, vocabulary=(), tokenizer=schema.tokenizer)
+        pinned = dataclasses.replace(pinned, **tokens)
+    return pinned == schema
+
+
 class SiteData:
     """Reads the file, or raises a `UserError` that follows from its structure alone.
 
-    `is_operators` says that the operator gave the schema, and may be told that most cells misfit.
+    `is_operators` says that the operator gave the schema, so that its effect may depend on cells.
 
     Attributes:
       units: The public number of units that may be trained on.
@@ -55,7 +64,7 @@ class SiteData:
         ignored = (*schema.ignored_columns, *filter(None, [schema.client_column]))
         schema = dataclasses.replace(self.schema, client_column=None, ignored_columns=ignored)
         settings = dataclasses.replace(settings, task=schema.task, client_column="none")
-        rows = read(Request(settings, schema))
+        rows = read(Request(settings, schema, trusts_schema=is_operators))
         if rows.is_open:
             raise UserError(
                 f"{rows.source} has no header, and the keys of its records are not public. Save it "
@@ -82,27 +91,33 @@ class SiteData:
         try:
             # A split that is made can fail for want of one row, which would then show.
             self._read = Population.of(source, schema, hold_out=False)
+            self.among(Members(self.schema, {site: self.units}))
         except Exception as error:
-            self.fault = error
+            self.fault, self._read = error, None
 
     def among(self, members: Members) -> Population:
         """Returns the federation's population with this site's rows, before a table is encoded."""
-        empty = members.population()
         if self._read is None:
-            return empty
-        train, place = self._read.train, members.names.index(self._site)
+            return members.population()
+        train = self._read.train
         assert train.units is not None
         is_held = self._is_held[train.units]
         kept = ~is_held if is_held.any() else slice(None)
-        numbers = (np.cumsum(~self._is_held) - 1)[train.units[kept]].astype(np.int32)
-        offsets = (np.arange(len(members.names) + 1) > place) * len(numbers)
-        own = Clients(train.x[kept], train.y[kept], offsets, empty.train.ids, numbers)
+        numbers = (np.cumsum(~self._is_held) - 1)[train.units[kept]]
+        own = members.with_rows(self._site, train.x[kept], train.y[kept], numbers)
 
         test = self._read.test
         if is_held.any():
             ends, name = np.array([0, is_held.sum()]), np.array([self._site])
             test = Clients(train.x[is_held], train.y[is_held], ends, name, train.units[is_held])
-        return dataclasses.replace(empty, train=own, test=test, categories=self._read.categories)
+        return dataclasses.replace(own, test=test, categories=self._read.categories)
+
+
+def stamps(data: str) -> list[tuple[int, int]]:
+    """Returns what changes with a file, or with any file in a folder."""
+    path = Path(data).expanduser()
+    files = sorted(path.rglob("*")) if path.is_dir() else [path] * path.exists()
+    return [(found.st_size, found.st_mtime_ns) for found in map(Path.stat, files)]
 
 
 def checked_at_start(site: str, settings: SiteSettings) -> SiteData | None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow_federated as tff
 
+from tff_adaptive.console import Console
 from tff_adaptive.data.population import Population
 from tff_adaptive.data.preprocessing.encoding import count_the_unknown, encoded
 from tff_adaptive.evaluation import private_metrics
@@ -17,8 +19,11 @@ from tff_adaptive.federation import messages, scaling
 from tff_adaptive.federation.messages import Reason, Refusal
 from tff_adaptive.federation.terms import Judged
 from tff_adaptive.federation.wire import Wire
+from tff_adaptive.keys import derive_key
+from tff_adaptive.models.pretrained.model import has_encoder
 from tff_adaptive.problems import warn
 from tff_adaptive.runs import outputs, personal, released_metrics
+from tff_adaptive.runs.features import features_for
 from tff_adaptive.runs.preparation import Prepared
 from tff_adaptive.runs.setup import Code, set_up
 from tff_adaptive.runs.trainer import ClientInputs, ClientKeys, Trainer
@@ -29,12 +34,21 @@ from tff_adaptive.store.checkpoints import Progress
 # Gives the key for one use of randomness.
 Keys = Callable[[str], np.ndarray]
 SCORES = "scores.json"
+NOISE_ALONE = (
+    "A refusal would tell the server so, and this site will send noise alone, at the usual cost. "
+    "To keep its budget, stop it now."
+)
+# How many made-up units a step is expected to sample.
+_TRIED = 16
 
 
 class SiteRun:
-    """Builds the round from public facts alone, so whether that works says nothing of the data."""
+    """Builds the round from public facts alone, so whether that works says nothing of the data.
 
-    def __init__(self, judged: Judged, raw: Population, site: str, frozen: bytes) -> None:
+    It tries the round on made-up rows. One that failed on any row would show that there is one.
+    """
+
+    def __init__(self, judged: Judged, site: str, frozen: bytes) -> None:
         config, members = judged.config, judged.members
         choice.prepare(config.runtime)
         prepared = Prepared(members.schema, members.population(), charge=judged.design)
@@ -42,17 +56,36 @@ class SiteRun:
         if not setup.has_private_aggregator:
             raise Refusal(Reason.SETTINGS, "Its algorithm has an aggregator of its own.")
         judged.check_same(setup.schedule.plan)
-        variables = setup.model.non_trainable_variables
-        _assign(variables, frozen)
+        _assign([] if has_encoder(setup.model) else setup.model.non_trainable_variables, frozen)
         context = local.ExecutionContext(local.Threads(1))
         with tff.framework.get_context_stack().install(context):
             state = self._first = Trainer(setup).start().state
         self.wire = Wire(setup, state, context.with_kernels)
         self._state = self.wire.halves.flatten(state)
 
-        count_the_unknown(raw.train.x, raw.categories, members.schema)
-        self._population, self._place = encoded(raw, members.schema), members.names.index(site)
-        self._inputs = dataclasses.replace(ClientInputs.of(setup), clients=self._population.train)
+        self._members, self._place = members, members.names.index(site)
+        rate = setup.schedule.plan.silos[self._place].sampling_rate
+        self._hold(members.made_up(site, min(math.ceil(_TRIED / rate), members.units[site])), False)
+        broadcast = messages.pack([self._state[place] for place in self.wire.broadcast])
+        self.train(broadcast, None, lambda use: derive_key(b"made up", use))
+
+    def take(self, raw: Population) -> None:
+        """Puts the site's rows in the place of the made-up ones. It never fails."""
+        try:
+            count_the_unknown(raw.train.x, raw.categories, self._members.schema)
+            self._hold(raw, True)
+        except Exception as error:
+            warn(f"This site's rows cannot be prepared: {error!r}. {NOISE_ALONE}")
+            self._hold(self._members.population(), False)
+
+    def _hold(self, raw: Population, verbose: bool) -> None:
+        setup, self._population = self._setup, encoded(raw, self._members.schema)
+        self._features = features_for(setup.trace, self._population, setup.config.runtime)
+        if self._features is not None:
+            self._features.prepare(Console(verbose))
+        self._inputs = dataclasses.replace(
+            ClientInputs.of(setup), clients=self._population.train, features=self._features
+        )
 
     def train(self, broadcast: bytes, kept: bytes | None, keys: Keys) -> tuple[bytes, bytes]:
         """Returns the site's contribution to a round, without masks, and what it now keeps."""
@@ -81,17 +114,23 @@ class SiteRun:
         personal.write(path, setup, progress)
         scores, exact = None, dict[str, Any](test_examples=len(test.y))
         if len(test.y):
-            x: Any = setup.features.in_batches("test", test.x) if setup.features else test.x
-            # The server chose the metrics and the weights, and some pairs fail on a certain row.
-            for metrics in dict.fromkeys([(), tuple(setup.metrics)]):
+            features, key = self._features, ("test", len(test.y))
+            x: Any = features.in_batches(key, test.x) if features else test.x
+
+            def scored(metrics: Sequence[Any]) -> Scores:
+                _assign(setup.model.trainable_variables, weights)
                 turns = personal.turns(setup, progress, test, np.arange(len(test.y)))
                 turns = released_metrics.units_apart(setup.trained.keras, test, turns)
-                try:
-                    scores = Evaluator(setup.trained, setup.loss, metrics)(x, test.y, turns)
-                except Exception as error:
-                    warn(f"Scoring this site's test rows failed: {error}")
-        if scores:
-            exact |= {f"test_{name}": value for name, value in scores.metrics.items()}
+                return Evaluator(setup.trained, setup.loss, metrics)(x, test.y, turns)
+
+            scores = scored(())
+            # The server chose the metrics and the weights, and some pairs fail on a certain row.
+            try:
+                found = scored(setup.metrics) if setup.metrics else scores
+            except Exception as error:
+                found = scores
+                warn(f"The run's --metrics failed on this site's test rows: {error}")
+            exact |= {f"test_{name}": value for name, value in found.metrics.items()}
         layout.write_json(path / SCORES, logs.plain(exact), mode=0o600)
         return scores
 

@@ -13,6 +13,8 @@ from tff_adaptive.federation.network import Link
 T = TypeVar("T")
 _POLL_SECONDS = 0.05
 _PATIENCE_SECONDS = 5.0
+# A connection can die unseen with a message on it. So a request is repeated, ever more seldom.
+_REPEAT_SECONDS = 60.0
 
 
 class Sites:
@@ -56,8 +58,10 @@ class Sites:
         payloads: dict[int, bytes] = {}
         places, found = dict.fromkeys(names, last), {}
         sent_on: dict[str, object] = {}
-        told = time.monotonic()
+        told, began, wait = time.monotonic(), self.clock(), _REPEAT_SECONDS
         while places and (until is None or self.clock() < until):
+            if self.clock() - began > wait:
+                sent_on, wait = {}, 2 * wait
             connections = self._link.connections()
             due = [n for n in places if n in connections and connections[n] != sent_on.get(n)]
             for place in {places[name] for name in due}:

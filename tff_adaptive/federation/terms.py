@@ -8,8 +8,8 @@ from typing import Any
 
 import dp_accounting
 
+from tff_adaptive import hub
 from tff_adaptive.config.config import GROUPS, Config
-from tff_adaptive.data.schema import Schema
 from tff_adaptive.errors import UserError
 from tff_adaptive.federation import code, masking
 from tff_adaptive.federation.budget import UNBOUNDED, Curve, curve_of
@@ -31,6 +31,8 @@ from tff_adaptive.privacy.trust.silos import InSilos
 from tff_adaptive.runs.planning import design_of
 from tff_adaptive.settings import Role, declarations
 
+# More would let a request fill a site's memory before the size of its messages is known.
+_WIDEST = 2**19
 # The settings that a site takes from the server. None names a path or a host, but for code.
 SHARED_FLAGS = {"privacy_unit", "task", "clients_per_round"} | {
     declared.name
@@ -45,7 +47,7 @@ def stated(name: str, config: Config, members: Members, plan: PrivacyPlan) -> Te
     terms = Terms(
         name=name,
         flags=code.by_content(flags | {"noise_multiplier": plan.noise_multiplier}),
-        data_schema=members.schema.to_json(),
+        data_schema=code.schema_to_send(members.schema, config.model.model),
         units=dict(members.units),
         plan={field: v for field, v in plan.describe(1).items() if field != "rounds"},
     )
@@ -88,9 +90,18 @@ class Judged:
             raise Refusal(Reason.SETTINGS, f"A site does not take {sorted(strangers)!a:.200}.")
         if kit.name not in terms.units or not terms.units.keys() <= set(kit.sites):
             raise Refusal(Reason.PROTOCOL, "Its sites are not those of this federation.")
-        flags = code.Allowed(settings.allow).local(terms.flags)
-        config = Config.from_flags(flags | {"rounds": rounds})
-        members = Members(Schema.from_json(terms.data_schema), terms.units)
+        allowed = code.Allowed(settings.allow)
+        config = Config.from_flags(allowed.local(terms.flags) | {"rounds": rounds})
+        members = Members(allowed.schema(terms.data_schema), terms.units)
+        # A model fails on a token that it lacks, which would show that some text has it.
+        reader = terms.flags["model"] if hub.names_an_encoder(config.model.model) else None
+        if members.schema.form == "text" and (terms.data_schema.get("tokenizer") or None) != reader:
+            raise Refusal(Reason.PROTOCOL, "Its tokenizer is not its model's.")
+        if math.prod(members.schema.input_shape) + len(members.schema.outputs) > _WIDEST:
+            raise UserError(f"Its model would have over {_WIDEST:,} inputs and outputs.")
+        # A site calibrates nothing, which could take as long as the server liked.
+        if terms.plan.get("noise_multiplier") is None or terms.plan.get("mechanism") != "gaussian":
+            raise Refusal(Reason.PROTOCOL, "Its privacy plan is not complete.")
         plan = PrivacyPlan(**terms.plan, rounds=rounds)
         units = tuple(terms.units[name] for name in members.names)
         if not plan.real_sites or plan.silo_units != units:

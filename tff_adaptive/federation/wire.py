@@ -7,6 +7,7 @@ import numpy as np
 
 from tff_adaptive.errors import UserError
 from tff_adaptive.federation import masking, messages
+from tff_adaptive.models.pretrained.model import has_encoder
 from tff_adaptive.runs.setup import Setup
 from tff_adaptive.runtime.halves import Contribution, Halves
 from tff_adaptive.runtime.program import Finish, Program, as_it_is
@@ -22,8 +23,9 @@ _LARGEST_ANSWER = 150 * 10**6
 class Wire:
     """Attributes `broadcast`, `frozen` and `kept` are positions among the state's arrays.
 
-    A site takes the broadcast from the server in each round, and the frozen weights once. It keeps
-    `kept` to itself, and has its own values for the rest, the clip norm among them.
+    A site takes the broadcast from the server in each round, and the frozen weights once, unless
+    they are a pretrained encoder's. It keeps `kept` to itself, and has its own values for the rest,
+    the clip norm among them.
     """
 
     def __init__(self, setup: Setup, state: Any, speed_up: Finish = as_it_is) -> None:
@@ -35,7 +37,7 @@ class Wire:
             ("client_work", "server"),
             ("aggregator", "public_key"),
         )
-        self.frozen = halves.places((_WEIGHTS, "non_trainable"))
+        self.frozen = [] if has_encoder(setup.model) else halves.places((_WEIGHTS, "non_trainable"))
         self.kept = halves.places(("client_work", "kept"))
         self.layout = Layout.of(halves.moduli, [vector.size for vector in halves.zero.secret])
         self._specs = messages.specs_of(halves.zero.sent) + masking.specs_of(self.layout)

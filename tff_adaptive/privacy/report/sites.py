@@ -1,5 +1,7 @@
 """What privacy.md says of a run on real sites, in place of what it says of a simulation."""
 
+import math
+
 from tff_adaptive.privacy.plan import PrivacyPlan
 
 NOT_COVERED = """\
@@ -27,10 +29,11 @@ def paragraphs(plan: PrivacyPlan) -> list[str]:
         "budget before sending it. A site that missed a round has spent less than is stated here."
     ]
     if plan.secure_aggregation:
+        colluding = math.floor(plan.max_colluding_fraction * plan.population + 1e-9)
         parts.append(
             "The sum uses secure aggregation. Sites sign their keys and each round's survivors, so "
-            "it withstands a server that breaks the protocol, colluding with up to "
-            f"{100 * plan.max_colluding_fraction:g}% of the sites. **That trusts whoever issued "
+            "it withstands a server that breaks the protocol, colluding with "
+            f"{colluding or 'none'} of the sites. **That trusts whoever issued "
             "the kits**, who could pose as any site."
         )
     return parts
