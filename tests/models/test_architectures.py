@@ -42,7 +42,7 @@ def fixed():
 
 @pytest.mark.parametrize(
     ("name", "classes", "weights"),
-    [("mlp", 10, 199_210), ("cnn", 62, 1_206_590), ("small_cnn", 10, 26_010)],
+    [("uncentred_mlp", 10, 199_210), ("cnn", 62, 1_206_590), ("small_cnn", 10, 26_010)],
 )
 def test_published_models_have_their_published_sizes(name, classes, weights):
     assert getattr(architectures, name)(EMNIST, classes).count_params() == weights

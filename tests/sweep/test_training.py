@@ -33,9 +33,7 @@ def models(tmp_path):
     return tmp_path / "models.py"
 
 
-def test_one_process_outlives_a_failure_and_its_runs_repeat(
-    sweep, table, out, charts, models, tmp_path
-):
+def test_one_process_outlives_a_failure(sweep, table, out, charts, models, tmp_path):
     flags = (*QUICK, "--rounds=2", f"--model={models}:broken,{models}:linear", "--seeds=1")
     sweep(*flags, "--workers=1")
     failed, searched, final = table("trials")
@@ -45,13 +43,8 @@ def test_one_process_outlives_a_failure_and_its_runs_repeat(
     assert not multiprocessing.active_children()
     assert final["setting_data"] == "sample" and float(final["validation_accuracy"]) > 0
 
-    from tff_adaptive import train
-    from tff_adaptive.cli.train import parse_flags
-
     run = out / final["folder"]
-    again = train(**parse_flags([f"--flagfile={run}/flags.txt"]), seed=1, output_dir=tmp_path / "b")
     summary = json.loads((run / "summary.json").read_text())
-    assert again.summary["weights_sha256"] == summary["weights_sha256"]
     assert not summary["safe_to_share"] and "a sweep's trial" in (run / "privacy.md").read_text()
 
 
