@@ -22,6 +22,10 @@ _MOST_UNSAMPLED_IN_A_TABLE, _MOST_UNSAMPLED, _SMALLEST_BATCH = 20_000, 2000, 32
 # The rate is such that the whole run's noise on a weight has about this standard deviation. Past
 # so many weights, a network's own are smaller, and it gets less.
 _NOISE_ON_A_WEIGHT, _SMALL_NETWORK = 0.12, 5000
+# A table's inputs for a regression are longer, so noise on a weight counts for more.
+_NOISE_FOR_VALUES = 0.05
+# A target's declared scale is often its range, and its errors are then far below 1.
+_NOISE_IF_DECLARED, _MOST_CLIP_IF_DECLARED = 0.025, 4.0
 # With little noise, the rate stops where steps are still stable. Without momentum that is sooner.
 _MOST_RATE_FOR_VALUES, _MOST_RATE_FOR_LOGITS = 0.15, 2.0
 _GAIN_OF_MOMENTUM, _GAIN_IF_CLIPPED = 10, 3
@@ -106,8 +110,11 @@ def for_model(
 def learning_rate(config: Config, model: str, weights: int, steps: int, noise: float) -> float:
     """Returns the rate of SGD that suits a noise. The arguments are those of `for_model`."""
     clip_norm, allowed = config.privacy.clip_norm, _NOISE_ON_A_WEIGHT
-    if model == FOR_TABLES:
-        most = _MOST_RATE_FOR_VALUES if config.data.task == "regression" else _MOST_RATE_FOR_LOGITS
+    if model == FOR_TABLES and config.data.predicts is Target.NUMBERS:
+        most = _MOST_RATE_FOR_VALUES
+        allowed = _NOISE_IF_DECLARED if config.preprocessing.target_scale else _NOISE_FOR_VALUES
+    elif model == FOR_TABLES:
+        most = _MOST_RATE_FOR_LOGITS
     elif config.privacy.clipping == "none":
         most = _MOST_RATE_UNCLIPPED
     elif _is_linear(config, model):
@@ -124,7 +131,8 @@ def learning_rate(config: Config, model: str, weights: int, steps: int, noise: f
 def _clip_for_table(config: Config, weights: int, noise: float) -> float:
     """Clipping the surprising examples makes a classifier overconfident, so it clips few."""
     if config.data.predicts is Target.NUMBERS:
-        return table_clip_norm(config.data.task, weights, noise)
+        most = _MOST_CLIP_IF_DECLARED if config.preprocessing.target_scale else math.inf
+        return min(table_clip_norm(config.data.task, weights, noise), most)
     least, most = _CLIPS_FOR_LOGITS
     return min(max(_CLIP_TIMES_NOISE / max(noise * weights, 1e-6), least), most)
 
