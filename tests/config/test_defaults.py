@@ -17,7 +17,7 @@ def settled(
     outline = Outline(units, units, task, 5, (), has_images, False, rows_are_clients=False)
     config = defaults.for_population(Config.from_flags(flags), model, outline)
     rounds = config.run.rounds or 100
-    return defaults.for_model(config, model, task, weights, rounds, noise).flags()
+    return defaults.for_model(config, model, outline, weights, rounds, noise).flags()
 
 
 def noise_on_a_weight(flags, noise, clip="clip_norm"):
@@ -94,6 +94,14 @@ def test_a_larger_network_takes_steps_whose_noise_has_the_same_norm():
 def test_correlated_noise_is_a_default_only_where_it_holds(flags, mechanism):
     found = settled(flags, **NETWORK)
     assert (found["mechanism"], found["sampling"] == "cyclic") == (mechanism, mechanism == "banded")
+
+
+def test_a_single_rows_error_is_not_clipped_within_a_spread_of_the_target():
+    outline = Outline(200, 200, "regression", 5, (), False, False, rows_are_clients=True)
+    found = defaults.for_model(Config.from_flags({}), "additive", outline, 50, 100, 0.01)
+    gradient = 2 * 50**0.5  # Of the squared error, for an error of 1 and inputs of usual norm.
+    expected = gradient * found.client.final_learning_rate
+    assert found.privacy.clip_norm == pytest.approx(expected, 0.05)
 
 
 def test_only_a_new_network_of_the_users_has_its_updates_centred():

@@ -79,7 +79,7 @@ def for_population(config: Config, model: str, outline: Outline) -> Config:
 
 
 def for_model(
-    config: Config, model: str, task: str, weights: int, rounds: int, noise: float
+    config: Config, model: str, outline: Outline, weights: int, rounds: int, noise: float
 ) -> Config:
     """Returns a new run's settings, with the clip norm and the server's rate that suit its noise.
 
@@ -92,7 +92,7 @@ def for_model(
         return config
     total = rounds * noise
     if model == FOR_TABLES:
-        config = _table_steps(_table_clients(config, task), task, weights, rounds, noise)
+        config = _table_steps(_table_clients(config, outline.task), outline, weights, rounds, noise)
     elif _NEW_NETWORK.items() <= config.suited.items():
         step = _IMAGE_STEP * math.sqrt(min(1, _SMALL_NETWORK / weights))
         step *= _USUAL_NOISE / max(total, _USUAL_NOISE)
@@ -143,9 +143,12 @@ def _table_clients(config: Config, task: str) -> Config:
     return config.with_defaults(client_learning_rate=rate / _ADAM_GAIN if is_adam else rate)
 
 
-def _table_steps(config: Config, task: str, weights: int, rounds: int, noise: float) -> Config:
+def _table_steps(
+    config: Config, outline: Outline, weights: int, rounds: int, noise: float
+) -> Config:
     """Bounds the noise in the model's outputs, so that it stays near the best constant."""
-    client, for_values = config.client, TARGETS[task] is Target.NUMBERS
+    client, task = config.client, outline.task
+    for_values = TARGETS[task] is Target.NUMBERS
     norm = math.sqrt(SQUARED_NORM_FOR_VALUES if for_values else SQUARED_NORM_FOR_LOGITS)
     rate = {
         "adabound": client.final_learning_rate * (1 - client.client_momentum),
@@ -154,7 +157,11 @@ def _table_steps(config: Config, task: str, weights: int, rounds: int, noise: fl
     }[client.optimizer]
     # About the error that noise would leave in the outputs of a model that had converged.
     error = max(noise * weights, 1e-6)
-    clip_norm = min(table_clip_norm(task, weights, noise) * rate, config.privacy.max_clip_norm)
+    clip_norm = table_clip_norm(task, weights, noise)
+    if for_values and outline.rows_are_clients:
+        # No mean over a client's rows evens out a skewed target, whose median would then be fitted.
+        clip_norm = max(clip_norm, 2 * norm)
+    clip_norm = min(clip_norm * rate, config.privacy.max_clip_norm)
     config = config.with_defaults(clip_norm=rounded(clip_norm))
     if config.privacy.clipping == "adaptive":
         config = config.with_defaults(max_clip_norm=rounded(2 * config.privacy.clip_norm))

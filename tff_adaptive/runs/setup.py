@@ -181,7 +181,8 @@ def set_up(
             is_personal = own.personal_weights is not None
             config = silo_defaults.for_model(config, start.spec, weights, steps, noise, is_personal)
         else:
-            config = defaults.for_model(config, start.spec, task.name, weights, rounds, noise)
+            assert isinstance(source, Source)  # Real sites are silos.
+            config = defaults.for_model(config, start.spec, source.outline, weights, rounds, noise)
         # Only the clip norm changes in the plan, and the accounting is remembered.
         schedule = make_schedule(config, population, uploaded, download, record, prepared.charge)
     plan = schedule.plan
