@@ -229,7 +229,7 @@ def test_a_custom_layer_goes_to_onnx_alone(tmp_path, caplog):
 
 
 @pytest.mark.skipif("KERAS3_PYTHON" not in os.environ, reason="needs Keras 3, in KERAS3_PYTHON")
-def test_keras_3_and_the_other_runtimes_need_nothing_of_ours(exported):
+def test_exports_run_in_keras_3_and_other_runtimes_without_this_package(exported):
     script, root = Path(__file__).with_name("run_elsewhere.py"), exported["homes"][0].parents[1]
     command = [os.environ["KERAS3_PYTHON"], "-I", script, root]
     ended = subprocess.run(command, capture_output=True, text=True)

@@ -134,7 +134,7 @@ def test_arguments_that_change_the_result_are_kept(tmp_path):
 
 
 @pytest.mark.skipif("KERAS3_PYTHON" not in os.environ, reason="needs Keras 3, in KERAS3_PYTHON")
-def test_keras_3_gives_the_same_logits(saved):
+def test_the_logits_are_the_same_in_keras_3(saved):
     command = [os.environ["KERAS3_PYTHON"], "-I", "-c", IN_KERAS_3, saved]
     ended = subprocess.run(command, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr[-2000:]

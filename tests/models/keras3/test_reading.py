@@ -71,7 +71,7 @@ def test_what_would_compute_something_else_is_refused(tmp_path, old, new, named)
 
 
 @pytest.mark.skipif("KERAS3_PYTHON" not in os.environ, reason="needs Keras 3, in KERAS3_PYTHON")
-def test_keras_3_wrote_what_we_read(tmp_path):
+def test_we_read_what_was_saved_in_keras_3(tmp_path):
     command = [os.environ["KERAS3_PYTHON"], "-I", HERE / "write_in_keras_3.py", tmp_path]
     ended = subprocess.run(command, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr[-2000:]
