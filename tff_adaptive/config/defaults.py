@@ -10,6 +10,7 @@ from typing import Any
 
 from tff_adaptive.config.config import DEFAULT_COHORT, DEFAULT_ROUNDS, Config
 from tff_adaptive.data.source import Outline
+from tff_adaptive.hub import names_an_encoder
 from tff_adaptive.learning.settings import PLAIN
 from tff_adaptive.models.settings import (
     AUTO,
@@ -46,6 +47,8 @@ _NEW_NETWORK = {"final_learning_rate": 0.005, "clip_norm": 0.005, "server_moment
 # How far a round moves a small network at most. A larger one has smaller weights, and gets a step
 # whose noise has the same norm.
 _IMAGE_STEP, _SMALL_NETWORK = 5.0, 5000
+# How far a clipped step of a linear classifier may go. Longer ones gain little, even without noise.
+LONGEST_STEP_IF_LINEAR = 30.0
 # Each band but the first keeps a float64 copy of the model.
 _BANDS = 8
 # The server's rate falls once the noise on the sum of the rounds' mean updates passes this many
@@ -91,8 +94,9 @@ def for_model(
     if config.run.preset:
         return config
     total = rounds * noise
-    if model == FOR_TABLES:
-        config = _table_steps(_table_clients(config, outline.task), outline, weights, rounds, noise)
+    if model == FOR_TABLES or names_an_encoder(model):
+        config = _table_clients(config, outline.task)
+        config = _table_steps(config, model, outline, weights, rounds, noise)
     elif _NEW_NETWORK.items() <= config.suited.items():
         step = _IMAGE_STEP * math.sqrt(min(1, _SMALL_NETWORK / weights))
         step *= _USUAL_NOISE / max(total, _USUAL_NOISE)
@@ -144,7 +148,7 @@ def _table_clients(config: Config, task: str) -> Config:
 
 
 def _table_steps(
-    config: Config, outline: Outline, weights: int, rounds: int, noise: float
+    config: Config, model: str, outline: Outline, weights: int, rounds: int, noise: float
 ) -> Config:
     """Bounds the noise in the model's outputs, so that it stays near the best constant."""
     client, task = config.client, outline.task
@@ -168,6 +172,8 @@ def _table_steps(
     # Above this gain the steps diverge, if all the inputs are correlated.
     momentum = config.server.server_momentum or 0
     gain = 1.7 * (1 + momentum) / (1 - momentum) * max(1, _table_rate(task) / rate)
+    if names_an_encoder(model) and not for_values and config.privacy.clipping == "fixed":
+        gain = LONGEST_STEP_IF_LINEAR / config.privacy.clip_norm
     if noise:
         allowed = (0.28 if for_values else 0.85) * (0.5 / error) ** 0.2
         gain = min(gain, allowed / (config.privacy.clip_norm * rounds * noise * norm))
@@ -206,7 +212,7 @@ def _is_new_network(config: Config, model: str) -> bool:
     """Whether a user's own model starts from scratch, with no rates chosen."""
     is_own = model not in (AUTO, *BUILT_IN) and not config.model.initial_model
     chosen = (_LOCAL_TRAINING | _ADAPTIVE_CLIPPING | _STEP_SIZES) & config.given.keys()
-    is_open = not (chosen or config.run.preset or config.model.model.startswith("hf:"))
+    is_open = not (chosen or config.run.preset or names_an_encoder(config.model.model))
     return is_own and is_open
 
 

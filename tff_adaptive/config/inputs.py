@@ -4,6 +4,7 @@ from pathlib import Path
 
 from tff_adaptive.config.config import Config
 from tff_adaptive.data.schema import Schema
+from tff_adaptive.hub import names_an_encoder
 from tff_adaptive.models.settings import AUTO, BUILT_IN, FOR_TABLES
 from tff_adaptive.store.record import ModelRecord, read_record
 from tff_adaptive.targets import Target
@@ -28,7 +29,7 @@ def scales_privately(config: Config) -> bool:
         earlier = initial_schema(config)
         is_own = earlier is not None and any(column.limit for column in earlier.columns)
     else:
-        is_own = config.model.model in (AUTO, *BUILT_IN)
+        is_own = config.model.model in (AUTO, *BUILT_IN) or names_an_encoder(config.model.model)
     has_constants = config.data.feature_offset or config.data.feature_scale
     return is_own and not has_constants and (config.privacy.trusts_server or config.data.has_silos)
 

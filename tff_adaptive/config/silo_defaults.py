@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from tff_adaptive.config.config import Config
-from tff_adaptive.config.defaults import rounded, table_clip_norm
+from tff_adaptive.config.defaults import LONGEST_STEP_IF_LINEAR, rounded, table_clip_norm
 from tff_adaptive.data.classes import TooFewUnits
 from tff_adaptive.data.source import Outline
 from tff_adaptive.errors import UserError
+from tff_adaptive.hub import names_an_encoder
 from tff_adaptive.models.settings import AUTO, FOR_TABLES
 from tff_adaptive.privacy.settings import DEFAULTS_FOR_SILOS
 from tff_adaptive.targets import Target
@@ -26,10 +27,12 @@ _NOISE_ON_A_WEIGHT, _SMALL_NETWORK = 0.12, 5000
 _NOISE_FOR_VALUES = 0.05
 # A target's declared scale is often its range, and its errors are then far below 1.
 _NOISE_IF_DECLARED, _MOST_CLIP_IF_DECLARED = 0.025, 4.0
+# An encoder's features have a small norm, so its head has larger weights.
+_NOISE_ON_A_HEAD = 0.33
 # With little noise, the rate stops where steps are still stable. Without momentum that is sooner.
 _MOST_RATE_FOR_VALUES, _MOST_RATE_FOR_LOGITS = 0.15, 2.0
 _GAIN_OF_MOMENTUM, _GAIN_IF_CLIPPED = 10, 3
-_LONGEST_STEP_IF_LINEAR, _LONGEST_STEP, _MOST_RATE_UNCLIPPED = 30.0, 2.0, 0.1
+_LONGEST_STEP, _MOST_RATE_UNCLIPPED = 2.0, 0.1
 _MOST_ADAM_RATE = 0.05
 # A table's clip norm for logits is about this over the noise on all its weights, within the range.
 _CLIP_TIMES_NOISE, _CLIPS_FOR_LOGITS = 0.5, (0.4, 2.5)
@@ -62,7 +65,8 @@ def for_population(config: Config, model: str, outline: Outline) -> Config:
     privacy, steps = config.privacy, _STEPS_IF_LINEAR if _is_linear(config, model) else _STEPS
     per_round = 1 if privacy.silos_share_noise else _STEPS_PER_ROUND
     batch_size = max(round(outline.units / outline.clients * _PASSES / steps), _SMALLEST_BATCH)
-    most = _MOST_UNSAMPLED_IN_A_TABLE if model == FOR_TABLES else _MOST_UNSAMPLED
+    is_cheap = model == FOR_TABLES or (names_an_encoder(model) and not config.model.lora_rank)
+    most = _MOST_UNSAMPLED_IN_A_TABLE if is_cheap else _MOST_UNSAMPLED
     # The bound for sampled Skellam noise is loose, which is worth many passes of a linear model.
     needs_all = privacy.secure_aggregation and not privacy.trusts_server and per_round == 1
     takes_all = outline.units <= most or (needs_all and steps == _STEPS_IF_LINEAR)
@@ -90,7 +94,7 @@ def for_model(
       is_personal: Whether each silo keeps a model, whose noise no other silo's averages out.
     """
     silos = 1 if config.privacy.silos_share_noise else config.run.clients_per_round or 1
-    if model == FOR_TABLES:
+    if _is_like_a_table(config, model):
         in_model = noise * math.sqrt(silos) if is_personal else noise
         config = config.with_defaults(clip_norm=rounded(_clip_for_table(config, weights, in_model)))
     rate = learning_rate(config, model, weights, steps, noise)
@@ -110,7 +114,7 @@ def for_model(
 def learning_rate(config: Config, model: str, weights: int, steps: int, noise: float) -> float:
     """Returns the rate of SGD that suits a noise. The arguments are those of `for_model`."""
     clip_norm, allowed = config.privacy.clip_norm, _NOISE_ON_A_WEIGHT
-    if model == FOR_TABLES and config.data.predicts is Target.NUMBERS:
+    if _is_like_a_table(config, model) and config.data.predicts is Target.NUMBERS:
         most = _MOST_RATE_FOR_VALUES
         allowed = _NOISE_IF_DECLARED if config.preprocessing.target_scale else _NOISE_FOR_VALUES
     elif model == FOR_TABLES:
@@ -118,12 +122,13 @@ def learning_rate(config: Config, model: str, weights: int, steps: int, noise: f
     elif config.privacy.clipping == "none":
         most = _MOST_RATE_UNCLIPPED
     elif _is_linear(config, model):
-        most = _LONGEST_STEP_IF_LINEAR / clip_norm
+        most = LONGEST_STEP_IF_LINEAR / clip_norm
+        allowed = _NOISE_ON_A_HEAD if names_an_encoder(model) else allowed
     else:
         most = _LONGEST_STEP / clip_norm
         allowed *= min(1, _SMALL_NETWORK / weights) ** (1 / 3)
     if config.client.optimizer == "sgd":
-        is_clipped_table = model == FOR_TABLES and config.privacy.clipping != "none"
+        is_clipped_table = _is_like_a_table(config, model) and config.privacy.clipping != "none"
         most /= _GAIN_IF_CLIPPED if is_clipped_table else _GAIN_OF_MOMENTUM
     return min(most, allowed / (steps * clip_norm * noise)) if noise else most
 
@@ -137,5 +142,10 @@ def _clip_for_table(config: Config, weights: int, noise: float) -> float:
     return min(max(_CLIP_TIMES_NOISE / max(noise * weights, 1e-6), least), most)
 
 
+def _is_like_a_table(config: Config, model: str) -> bool:
+    is_regression = config.data.predicts is Target.NUMBERS
+    return model == FOR_TABLES or (names_an_encoder(model) and is_regression)
+
+
 def _is_linear(config: Config, model: str) -> bool:
-    return model in (AUTO, FOR_TABLES, "fixed_cnn") or model.startswith("hf:")
+    return model in (AUTO, FOR_TABLES, "fixed_cnn") or names_an_encoder(model)
