@@ -4,6 +4,7 @@ import pytest
 
 from tff_adaptive.config import defaults
 from tff_adaptive.config.config import Config
+from tff_adaptive.config.inputs import scales_privately
 from tff_adaptive.config.presets import PRESETS
 from tff_adaptive.data.source import Outline
 
@@ -143,3 +144,13 @@ def test_private_n_gram_runs_have_their_own_defaults(flags, model, expected):
     found = settled(flags, model, "next_token", noise=1e-4)
     names = "final_learning_rate", "batch_size", "server_learning_rate", "clipping"
     assert tuple(map(found.get, names)) == expected
+
+
+@pytest.mark.parametrize("task", ["classification", "multilabel", "regression"])
+def test_a_head_on_an_encoder_steps_as_far_as_its_noise_allows(task):
+    flags = {"model": "hf:encoder", "task": task}
+    found = [settled(flags, **flags, weights=20_000, noise=noise) for noise in (2e-3, 1e-7)]
+    usual = (0.005, 0.03) if task == "regression" else (0.1, 0.3)
+    assert usual[0] < noise_on_a_weight(found[0], 2e-3) < usual[1]
+    assert noise_on_a_weight(found[1], 1 / found[1]["rounds"]) < 31  # The length of a step.
+    assert scales_privately(Config.from_flags(flags))

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import tff_adaptive
 from tff_adaptive import hub
@@ -87,6 +88,9 @@ def test_a_head_starts_at_the_names_of_its_classes(tiny_encoders):
     wired = starting_model(ModelSettings(model=encoder.spec), schema, None).wired
     x, _ = hub.tokenized(schema.tokenizer, ["a film", "very good", "bad"], 8)
     assert wired(np.float32(x)).numpy().argmax(1).tolist() == [2, 0, 1]
+    before, after = (wired.keras.get_layer("centring").input, wired.keras.layers[-2].input)
+    before, after = tf.keras.Model(wired.keras.input, [before, after])(x)
+    assert np.linalg.norm(np.mean(after, 0)) < np.linalg.norm(np.mean(before, 0)) - 0.02
 
 
 @pytest.mark.parametrize(
