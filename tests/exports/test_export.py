@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -24,7 +25,7 @@ from tff_adaptive.store.record import ModelRecord
 from tff_adaptive.tokens import CHARACTERS
 
 layers = tf.keras.layers
-REPORT = "# Privacy\n\nIt satisfies **epsilon 1.25**.\n\n| a table |\n"
+REPORT = "# Privacy\n\nIt satisfies **epsilon 1.25**.\n\n| a table |\n\nIn all, 8.5.\n\n## More\n"
 HOMES = Schema(
     task="regression",
     shape=(6,),
@@ -63,6 +64,11 @@ TEXTS = ["the film was very good", "Awful!"]
 
 def small(shape, outputs):
     return tf.keras.Sequential([layers.Input(shape), layers.Flatten(), layers.Dense(outputs)])
+
+
+def augmented(shape, outputs):
+    stack = [layers.Input(shape), layers.RandomFlip(), layers.Flatten()]
+    return tf.keras.Sequential([*stack, layers.Dense(outputs)])
 
 
 def by_name(shape, outputs):
@@ -123,7 +129,7 @@ def cases(root, encoders):
     schema = Schema("multilabel", "images", (6, 4, 1), classes, images=stored)
     x = rng.integers(0, 4096, (4, 6, 4, 1)).astype(np.uint16)
     x[0, ::5] = 3
-    yield run_of(root / "scans/run", schema), x, {"images": np.float32(x)}
+    yield run_of(root / "scans/run", schema, augmented), x, {"images": np.float32(x)}
 
     schema = Schema(form="images", shape=(9, 7, 1), classes=classes, images=Images(inverted=True))
     x, spec = (
@@ -166,7 +172,8 @@ def test_every_format_agrees_with_predict(exported, name):
     output = "prediction" if name == "homes" else "probabilities"
     named = {key.replace("/", "_"): tf.constant(cells) for key, cells in raw.items()}
     found = [session.run([output], raw)[0]]
-    found.append(reader.read(folder / "model.keras")(named if len(raw) > 1 else [*raw.values()]))
+    given = named if len(raw) > 1 else [*raw.values()]
+    found.append(reader.read(folder / "model.keras")(given, training=False))
     if "images" in raw:
         lite = tf.lite.Interpreter(str(folder / "model.tflite"))
         found.append(lite.get_signature_runner()(**raw)[output])
@@ -183,6 +190,7 @@ def test_a_folder_holds_only_the_models_and_what_explains_them(exported, tiny_en
         assert not any(str(tiny_encoders).encode() in f.read_bytes() for f in folder.iterdir())
     card = (exported["homes"][0] / "README.md").read_text()
     assert "**epsilon 1.25**" in card and r"town/\*" in card and "days since 1970" in card
+    assert "In all, 8.5." in card and "a table" not in card and "More" not in card
     assert "own training data is outside" in (exported["bert"][0] / "README.md").read_text()
 
 
@@ -206,6 +214,8 @@ def test_an_experiment_needs_permission_and_its_card_says_what_it_is(tmp_path):
         export(run, tmp_path / "out")
     export(run, tmp_path / "out", formats="keras", allow_experiment=True)
     assert "not safe to share" in (tmp_path / "out/README.md").read_text()
+    with pytest.raises(UserError, match="its guarantee is not known"):
+        export(shutil.copy(run / "model.keras", run / "other.keras"), "new", allow_experiment=True)
     for folder, formats, message in [
         ("run", "", "not an empty folder"),
         ("new", "tflite", "for models of images"),

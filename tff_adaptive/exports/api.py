@@ -52,6 +52,11 @@ def export(
         raise UserError(
             f"{verdict(record.not_safe_because)} To export it as it is, give --allow_experiment."
         )
+    if file.name != layout.MODEL:
+        raise UserError(
+            f"--run_dir={run_dir} is not a run's own {layout.MODEL}, so its guarantee is not "
+            "known. Give the folder of its run."
+        )
     if not (report := file.with_name(layout.PRIVACY)).is_file():
         raise UserError(f"There is no {report}, which must go with the model.")
     wanted = _chosen(formats, record.schema)

@@ -1,6 +1,5 @@
 """The model card: what an exported model takes and gives, and what its guarantee is."""
 
-import re
 from collections.abc import Sequence
 
 import tff_adaptive
@@ -46,9 +45,11 @@ def card(record: ModelRecord, report: str, files: Sequence[str]) -> str:
             f" It contains the pretrained encoder {escaped(name)} at revision {revision}, whose "
             "licence applies, and whose own training data is outside the guarantee."
         )
-    guarantee = re.split(r"^[#|]", report.partition("\n")[2], maxsplit=1, flags=re.MULTILINE)[0]
+    # All of the first section's prose, since a warm start's total comes after a table.
+    paragraphs = report.split("\n## ")[0].split("\n\n")[1:]
+    guarantee = "\n\n".join(each for each in paragraphs if not each.startswith("|"))
     if (line := verdict(record.not_safe_because)) not in guarantee:
-        guarantee = f"**{escaped(line)}**\n{guarantee}"
+        guarantee = f"**{escaped(line)}**\n\n{guarantee}"
     rows = [
         (
             each.name,
@@ -113,8 +114,10 @@ def _example(schema: Schema, inputs: Sequence[Input]) -> str:
     first, lines = inputs[0], ["import numpy as np", "import onnxruntime"]
     if schema.tokenizer:
         lines += ["from tokenizers import Tokenizer", ""]
-        lines += ['ids = Tokenizer.from_file("tokenizer.json").encode("Some text").ids']
-        lines += ['inputs = {"input_ids": np.array([ids])}']
+        lines += ['tokenizer = Tokenizer.from_file("tokenizer.json")']
+        lines += ['if hasattr(tokenizer, "compile"):  # From version 1 of the library on.']
+        lines += ["    tokenizer = tokenizer.compile()"]
+        lines += ['inputs = {"input_ids": np.array([tokenizer.encode("Some text").ids])}']
     elif schema.form == "text":
         arguments = f'vocabulary.encode("Some text"), {first.shape[0]}'
         arguments += ", to_continue=True" * (schema.predicts is Target.NEXT_TOKEN)

@@ -1,5 +1,6 @@
 """Writes a model in each format, and returns what runs the written file."""
 
+import functools
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -38,7 +39,7 @@ def to_keras(wired: WiredModel, schema: Schema, path: Path) -> Run:
     if inputs[0].shape == (1,):
         model = tf.keras.Model(dict(zip(own, model.inputs, strict=True)), model.output)
     writer.write(model, path, names)
-    written = reader.read(path)
+    written = functools.partial(reader.read(path), training=False)
     if inputs[0].shape == (1,):
         return lambda arrays: written(dict(zip(own, map(tf.constant, arrays), strict=True))).numpy()
     return lambda arrays: written(arrays[0]).numpy()

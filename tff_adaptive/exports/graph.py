@@ -35,7 +35,8 @@ def whole_model(
         x = _pixels(x, schema.images)
     elif schema.form != "text":
         x = _numbers(x, schema)
-    y = wired.from_outputs(wired.keras(wired.to_inputs(x)))
+    # Unless told otherwise, Keras 3 augments images in every call.
+    y = wired(x, training=False)
     if wired.task.link:
         y = layers.Activation(wired.task.link)(y)
     elif schema.target_scale:

@@ -20,7 +20,7 @@ HERE = Path(__file__).parent
 def assert_same(path):
     given = np.load(path.with_suffix(".npz"))
     np.testing.assert_allclose(
-        storage.load(path)(given["x"]), given["y"], 1e-4, 1e-5, err_msg=path.name
+        storage.load(path)(given["x"], training=False), given["y"], 1e-4, 1e-5, err_msg=path.name
     )
 
 

@@ -53,4 +53,4 @@ for build in (tabular, convolutions, text, nested):
     if build is text:
         x = np.int32([[3, 1, 8, 0, 0], [2, 2, 4, 5, 6], [7, 0, 0, 0, 0]])
     model.save(path.with_suffix(".keras"))
-    np.savez(path, x=x, y=keras.ops.convert_to_numpy(model(x)))
+    np.savez(path, x=x, y=keras.ops.convert_to_numpy(model(x, training=False)))

@@ -151,7 +151,7 @@ def _operation(layer: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], list
     bound = inspect.signature(layer.function).bind(*args, **kwargs)
     bound.apply_defaults()
     given = dict(bound.arguments)
-    extra = ("validate_indices", "batch_dims", *["dtype"] * (name == "ZerosLike"))
+    extra = ("validate_indices", "batch_dims", "layout", *["dtype"] * (name == "ZerosLike"))
     if any(given.pop(key, None) for key in extra):
         raise _refusal(f"the operation {layer.name}")
     values = [value for key, value in given.items() if key != "name"]
