@@ -7,10 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from tff_adaptive.data.schema import Schema
 from tff_adaptive.errors import UserError
 from tff_adaptive.models import storage
+from tff_adaptive.models.keras3 import writer
 from tff_adaptive.models.settings import ModelSettings
 from tff_adaptive.store.models import starting_model
 
@@ -68,6 +70,15 @@ def test_what_would_compute_something_else_is_refused(tmp_path, old, new, named)
             )
     with pytest.raises(UserError, match=named):
         storage.load(path)
+
+
+def test_a_mask_that_keras_3_would_drop_is_not_written(tmp_path):
+    layers, path = tf.keras.layers, tmp_path / "model.keras"
+    stack = [layers.Input([3]), layers.Embedding(4, 2, mask_zero=True)]
+    stack += [layers.SimpleRNN(2, return_sequences=True), layers.Dense(2)]
+    writer.write(tf.keras.Sequential(stack), path)
+    with pytest.raises(UserError, match="through a recurrent layer to last"):
+        writer.write(tf.keras.Sequential([*stack, layers.SimpleRNN(2, name="last")]), path)
 
 
 @pytest.mark.skipif("KERAS3_PYTHON" not in os.environ, reason="needs Keras 3, in KERAS3_PYTHON")

@@ -34,8 +34,8 @@ def text():
     tokens = keras.Input([5], dtype="int32")
     x = layers.Embedding(9, 4, mask_zero=True)(tokens)
     x = layers.LayerNormalization()(layers.MultiHeadAttention(2, 3)(x, x))
-    x = layers.Bidirectional(layers.GRU(3, return_sequences=True))(x)
-    x = layers.Concatenate()([layers.LSTM(4)(x), layers.GlobalAveragePooling1D()(x)])
+    ends = layers.Bidirectional(layers.GRU(3)), layers.LSTM(4), layers.GlobalAveragePooling1D()
+    x = layers.Concatenate()([end(x) for end in ends])
     return keras.Model(tokens, layers.Dense(3)(x))
 
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tff_adaptive import keras_internals
+
 layers = tf.keras.layers
 CONFIG, METADATA, WEIGHTS = "config.json", "metadata.json", "model.weights.h5"
 TENSOR, ARRAY = "__keras_tensor__", "__numpy__"
@@ -86,3 +88,18 @@ def differs(name: str, config: dict[str, Any]) -> str | None:
         if value in ("hard_sigmoid", "leaky_relu"):
             return f"the activation {value}"
     return f"a {name} layer" if name in ("Lambda", "RandomCrop", "Hashing") else None
+
+
+def loses_mask(model: tf.keras.Model) -> str | None:
+    """Names a layer that reads a mask after a recurrent layer, where Keras 3.16 drops it."""
+    recurrent = (layers.RNN, layers.Bidirectional, layers.TimeDistributed)
+    others = (layers.GlobalAveragePooling1D, layers.MultiHeadAttention, layers.Softmax)
+    readers = (*recurrent[:2], *others, layers.Attention, layers.AdditiveAttention, tf.keras.Model)
+    dropped: set[int] = set()
+    for call in keras_internals.calls_in_order(model) or ():
+        is_dropped = any(id(each) in dropped for each in call.keras_inputs)
+        if is_dropped and isinstance(call.layer, readers):
+            return call.layer.name
+        if is_dropped or isinstance(call.layer, recurrent):
+            dropped.update(map(id, filter(keras_internals.has_mask, tf.nest.flatten(call.outputs))))
+    return None

@@ -15,6 +15,7 @@ import tensorflow as tf
 from tff_adaptive import keras_internals
 from tff_adaptive.errors import UserError
 from tff_adaptive.models.keras3 import layout
+from tff_adaptive.problems import warn
 
 layers = tf.keras.layers
 _MODELS = ("Functional", "Sequential")
@@ -76,6 +77,11 @@ def _model(entry: dict[str, Any], weights: h5py.File, place: str) -> tf.keras.Mo
         raise _Unreadable("a Sequential model that was saved before it was built")
     for layer, own in unfilled:
         _fill(layer, weights, own)
+    if name := layout.loses_mask(model):
+        warn(
+            f"The layer {name} skips padding here. Keras 3.16 drops the mask after a recurrent "
+            "layer, so a model from there gives other outputs for a padded sequence."
+        )
     if not config.get("trainable", True) and not model.trainable_weights:
         model.trainable = False
     return model
@@ -94,7 +100,10 @@ def _input(config: dict[str, Any]) -> Any:
 
 
 def _layer(entry: dict[str, Any]) -> Any:
-    return layers.deserialize(_translated(entry))
+    found = _translated(entry)
+    if found["class_name"] == "MultiHeadAttention":  # Its `from_config` wants the inputs' shapes.
+        return layers.MultiHeadAttention(**found["config"])
+    return layers.deserialize(found)
 
 
 def _translated(entry: dict[str, Any]) -> dict[str, Any]:

@@ -44,6 +44,8 @@ def _model(model: Any, weights: h5py.File, place: str, names: Mapping[str, str])
     calls = keras_internals.calls_in_order(model)
     if calls is None or not _is_stock(model):
         raise _refusal(f"the subclassed model {type(model).__name__}")
+    if name := layout.loses_mask(model):
+        raise _refusal(f"a mask that passes through a recurrent layer to {name}")
     origins: dict[int, list[Any]] = {}
     by_layer = collections.defaultdict[Any, list[Any]](list)
     for call in calls:
