@@ -30,6 +30,7 @@ _GIVES = {
     "next_token": "`probabilities` has the distribution of the next token after each of a text's "
     "tokens, in the vocabulary's order",
 }
+_OF_TABLES = "A gap is NaN, or an empty string. As a number, yes or true is 1 and no or false is 0."
 _MOST_LISTED = 100
 
 
@@ -92,11 +93,11 @@ def _meaning(schema: Schema, position: int, own: Input) -> str:
         return f"one of {_listed(column.categories or ()) or 'no known categories'}"
     if column.kind == "date":
         return "days since 1970-01-01"
-    return "as in the data, with 1 for yes or true and 0 for no or false"
+    return "as in the data"
 
 
 def _notes(inputs: Sequence[Input], files: Sequence[str]) -> list[str]:
-    notes = ["A gap is NaN, or an empty string."] * (inputs[0].shape == (1,))
+    notes = [_OF_TABLES] * (inputs[0].shape == (1,))
     if any(each.spellings for each in inputs):
         notes.append(
             "A category may be written as above or in lower, upper or title case. Any other "
