@@ -71,6 +71,11 @@ def test_a_target_far_from_its_scale_gets_no_metric():
     assert set(found.values()) == {None}
 
 
+def test_an_error_bar_is_never_wider_than_its_metrics_range():
+    found = private_metrics.estimates(Classification(("a", "b")), np.array([30.0, -40.0]), 40)
+    assert found == {"accuracy": 1, "accuracy_stddev": 1}
+
+
 def test_the_noise_has_its_standard_deviation():
     found = private_metrics.noised(np.full(20_000, 7.0), 3.0, np.int64([1, 2]))
     assert [found.mean(), found.std()] == pytest.approx([7, 3], rel=0.02)

@@ -44,6 +44,8 @@ def estimates(task: Task, noised_totals: np.ndarray, stddev: float) -> dict[str,
     again = np.random.default_rng(0).normal(noised_totals, stddev, (repeats, statistics.size))
     for name, values in statistics.metrics(np.vstack([noised_totals, again])).items():
         low, high = np.quantile(values[1:], special.ndtr([-1, 1]))
-        found[name] = float(np.clip(values[0], *statistics.ranges[name]))
-        found[f"{name}_stddev"] = float(high - low) / 2
+        least, most = statistics.ranges[name]
+        found[name] = float(np.clip(values[0], least, most))
+        # Where the noise swamps the count, the ratio has no scale at all.
+        found[f"{name}_stddev"] = float(min((high - low) / 2, most - least))
     return dict.fromkeys(found) if statistics.is_cut_off(noised_totals, stddev) else dict(found)

@@ -36,6 +36,8 @@ from tff_adaptive.sweep.worker import SEARCH
 
 RELEASE = "release"
 _METRICS_SHARE = 0.1
+# An error bar on an accuracy, AUC or R² that hides most differences between settings.
+_USELESS_ERROR = 0.1
 # By default there are as many trials as configurations, on average, within these limits.
 _USUAL_TRIALS = (3, 8)
 
@@ -94,6 +96,11 @@ def select(
         say(
             f"Its validation {summary['main_metric']}, with noise, is {summary[name]:.4g} ± "
             f"{summary[name + '_stddev']:.2g}. Being the best of several, it leans high."
+        )
+    if summary[name] is None or summary[name + "_stddev"] > _USELESS_ERROR:
+        say(
+            "Warning: the scores were too noisy to choose by, so this choice is nearly random. "
+            "With so few units, one run at the default settings is likely to be better."
         )
     say(f"The whole search has epsilon {summary['epsilon']}, delta {summary['delta']:g}.")
     say(f"The model is in {root / RELEASE}. Keep {root / layout.TRIALS} secret, or delete it.")
