@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import socket
 import ssl
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -81,6 +83,22 @@ def test_members_talk_through_a_server_that_restarts_and_strangers_stay_out(issu
             assert site.receive(60) == ("admin", bytes(5_000_000))
             site.send(b"reply")
             assert admin.receive(60) == ("a", b"reply")
+
+
+def test_what_the_demo_starts_ends_with_it_even_if_it_is_killed(issued, tmp_path):
+    port = kits.host_and_port(Kit.read(issued / "server").server)[1]
+    program = (
+        "import pathlib, sys; from tff_adaptive.federation.processes import Processes\n"
+        "started = Processes(pathlib.Path(sys.argv[1]), len)\n"
+        "started.start('server', 'federation', 'server', sys.argv[2]); started.wait('server')"
+    )
+    words = [sys.executable, "-c", program, tmp_path, f"--kit={issued / 'server'}"]
+    with subprocess.Popen(words, cwd=Path(kits.__file__).parents[2]) as demo:
+        try:
+            until(lambda: listening_at(port))
+        finally:
+            demo.kill()
+    until(lambda: not listening_at(port))
 
 
 def test_a_site_takes_no_other_server_even_with_a_certificate_that_it_trusts(issued, tmp_path):

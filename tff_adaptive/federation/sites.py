@@ -14,7 +14,7 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.05
 _PATIENCE_SECONDS = 5.0
 # A connection can die unseen with a message on it. So a request is repeated, ever more seldom.
-_REPEAT_SECONDS = 60.0
+_REPEAT_SECONDS, _SLOW_BYTES_PER_SECOND = 60.0, 1e5
 
 
 class Sites:
@@ -58,7 +58,8 @@ class Sites:
         payloads: dict[int, bytes] = {}
         places, found = dict.fromkeys(names, last), {}
         sent_on: dict[str, object] = {}
-        told, began, wait = time.monotonic(), self.clock(), _REPEAT_SECONDS
+        told, began = time.monotonic(), self.clock()
+        wait = _REPEAT_SECONDS + sum(len(each) for _, each in script) / _SLOW_BYTES_PER_SECOND
         while places and (until is None or self.clock() < until):
             if self.clock() - began > wait:
                 sent_on, wait = {}, 2 * wait
