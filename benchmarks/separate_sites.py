@@ -184,6 +184,8 @@ def _simulated(scratch: Path, runs: dict[str, dict], seeds: int, **data: object)
     startup.prepare()
     import tff_adaptive
 
+    startup.after_imports()
+
     found = {}
     same = {"accountant": "rdp", "metrics_share": 0.1, "train_alone": False, "verbose": False}
     for noise, flags in runs.items():
