@@ -25,8 +25,6 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "no_centring": {"centre_updates": False},
     "half_step": {"step": 0.5},
     "double_step": {"step": 2},
-    "faster_clients": {"final_learning_rate": 0.05, "clip_norm": 0.05},
-    "larger_cohort": {"clients_per_round": 300, "step": 1.4},
 }
 
 
@@ -48,14 +46,13 @@ def changed(flags: dict[str, Any], change: dict[str, Any]) -> dict[str, Any]:
     from tff_adaptive.data.load import load_source
     from tff_adaptive.runs import api, setup
 
-    if change.keys() <= {"mechanism", "sampling", "centre_updates"}:
+    if "step" not in change:
         return flags | change
     given, _, objects = api.without_objects(flags)
     config, source = resolve(given, lambda config: load_source(config.data))
     config = setup.set_up(config, source, setup.Code(**objects), None).config
-    found = flags | dict(config.suited) | change
-    step = found.pop("step", 1) * config.privacy.clip_norm / found["clip_norm"]
-    return found | {"server_learning_rate": step * found["server_learning_rate"]}
+    found = flags | dict(config.suited)
+    return found | {"server_learning_rate": change["step"] * found["server_learning_rate"]}
 
 
 def accuracies(file: str, model: str, settings: str, seed: int) -> list[float]:

@@ -47,7 +47,7 @@ def test_a_lucky_test_split_does_not_beat_the_baseline(metric, score, baseline, 
 
 def test_four_hospitals_are_told_to_protect_patients_and_then_learn(train):
     data = patients(4, 300)
-    with pytest.raises(UserError, match=r"--privacy_unit=example.*--class_names=0,1"):
+    with pytest.raises(UserError, match=r"--class_names=0,1\n.*--privacy_unit=example"):
         train(data)
     result, line = train(data, class_names="0,1")
     assert result.summary["beats_baseline"] is False

@@ -28,8 +28,6 @@ _NO_NUMBER = re.compile(r"na|nan|none|null|[+-]?inf(inity)?|totals?|[-.]+|#\w+[!
 _SPARSE = 1000
 _FEWEST_CONTINUOUS, _MOST_ADVISED = 20, 30
 _PER_UNIT = 256
-# So few clients, with many rows each, may well be silos.
-_FEW_CLIENTS = 50
 # A run is refused if, beyond the noise, over this share of the labels is not among the classes.
 _MOST_LOST = 0.05
 _BINARY, _NUMBER, _OTHER = range(3)
@@ -172,10 +170,6 @@ def _refusal(rows: Rows, texts: Sequence[str], units: Units, release: Release) -
         if all(text.isdecimal() for text in texts):
             texts = sorted(texts, key=int)
         flag = f"--class_names={naming.as_flag_value(texts)}"
-    if release.stddev < np.inf and len(units) <= _FEW_CLIENTS and len(rows) > 10 * len(units):
-        why += (
-            ". If they are institutions whose people need protecting, give --privacy_unit=example"
-        )
     return TooFewUnits(
-        f"{why}. Class names go into the model, so declare those that are public: {flag}"
+        f"{why}. Their names go into the model, so declare those that are public: {flag}"
     )
