@@ -80,7 +80,8 @@ def test_a_private_run_has_the_same_bits_even_beside_a_diverged_client(
     def run(name):
         lines = []
         given = {"rounds": 2, "noise_multiplier": 0.5, "clients_per_round": 24, "batch_size": 5}
-        given |= {"output_dir": tmp_path / name, "seed": 1, "feature_scaling": "none"} | flags
+        given |= {"output_dir": tmp_path / name, "seed": 1, "feature_scaling": "none"}
+        given |= {"schema": "public"} | flags
         result = tff_adaptive.train(data=data, model=model, callback=lines.append, **given)
         measured = [(line["update_norm"], line["non_finite_clients"]) for line in lines]
         return result.summary["weights_sha256"], measured
