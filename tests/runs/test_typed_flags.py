@@ -34,7 +34,7 @@ SOMETIMES_IDLE = """
     workers native_kernels client_column label_column ignore_columns text_column image_shape test_by
     feature_offset feature_scale deployment_population deployment_cohort pixel_range polarity
     orientation categorical_columns feature_scaling gap_markers categories sequence_length
-    client_epochs max_client_examples
+    client_epochs max_client_examples centre_updates
 """
 # These take effect in every run that accepts them.
 NEVER_IDLE = """
