@@ -34,7 +34,7 @@ SOMETIMES_IDLE = """
     workers native_kernels client_column label_column ignore_columns text_column image_shape test_by
     feature_offset feature_scale deployment_population deployment_cohort pixel_range polarity
     orientation categorical_columns feature_scaling gap_markers categories sequence_length
-    client_epochs max_client_examples centre_updates
+    client_epochs max_client_examples
 """
 # These take effect in every run that accepts them.
 NEVER_IDLE = """
@@ -45,7 +45,7 @@ NEVER_IDLE = """
     client_learning_rate client_weighting server_optimizer server_learning_rate server_momentum
     server_schedule weight_averaging download_bits epsilon noise_multiplier clipping sampling
     compression_bits secure_aggregation deployment_epsilon devices deadline_seconds quorum runtime
-    ray_address skip_masks federation lora_rank
+    ray_address skip_masks federation lora_rank centre_updates
 """
 
 
