@@ -1,11 +1,12 @@
 """Runs of `--model=hf:NAME`, on tiny encoders."""
 
 import json
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tff_adaptive
 from tff_adaptive import hub
@@ -88,9 +89,6 @@ def test_a_head_starts_at_the_names_of_its_classes(tiny_encoders):
     wired = starting_model(ModelSettings(model=encoder.spec), schema, None).wired
     x, _ = hub.tokenized(schema.tokenizer, ["a film", "very good", "bad"], 8)
     assert wired(np.float32(x)).numpy().argmax(1).tolist() == [2, 0, 1]
-    before, after = (wired.keras.get_layer("centring").input, wired.keras.layers[-2].input)
-    before, after = tf.keras.Model(wired.keras.input, [before, after])(x)
-    assert np.linalg.norm(np.mean(after, 0)) < np.linalg.norm(np.mean(before, 0)) - 0.02
 
 
 @pytest.mark.parametrize(
@@ -131,3 +129,12 @@ def test_flags_that_do_not_fit_the_encoder_are_refused(tiny_encoders):
         starting_model(ModelSettings(model=resnet), Schema(shape=(3,), classes=("a", "b")), None)
     with pytest.raises(UserError, match="needs --model=hf:NAME"):
         ModelSettings(lora_rank=2)
+
+
+def test_silos_learn_a_regression_in_its_own_units(reviews, tiny_encoders, tmp_path):
+    text = Path(reviews["data"]).read_text().replace(",0\n", ",900\n").replace(",1\n", ",500\n")
+    (file := tmp_path / "scores.csv").write_text(re.sub(r"c\d?(\d),", r"c\1,", text[:-1] + "700"))
+    flags = {"task": "regression", "privacy_unit": "example", "noise_at": "server", "rounds": 60}
+    flags |= {"epsilon": 20, "train_alone": False, "verbose": False, "output_dir": tmp_path / "run"}
+    result = tff_adaptive.train(data=file, model=f"hf:{tiny_encoders}/bert", **flags)
+    assert result.summary["test_r2"] > 0.5

@@ -1,5 +1,6 @@
 """Writes a run's model, and nothing else of the run, to a folder that can be handed over."""
 
+import gc
 import json
 import os
 import secrets
@@ -108,6 +109,7 @@ def _write_models(
     errors, failures = {}, []
     # Keras last: its tables of strings would stay in TensorFlow's graph, and upset the converters.
     for name in sorted(formats, key="keras".__eq__):
+        gc.collect()  # A converter leaves many copies of the weights in cycles of references.
         path = folder / f"model.{name}"
         try:
             error = probes.difference(

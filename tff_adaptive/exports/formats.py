@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -63,7 +64,10 @@ def to_onnx(wired: WiredModel, schema: Schema, path: Path) -> Run:
 
     inputs = inputs_of(schema)
     tf_op("Log1p")(_Log1p)
-    proto, _ = tf2onnx.convert.from_function(*_traced(wired, schema, inputs), opset=_OPSET)
+    # Each pass of tf2onnx's optimizer keeps a copy of all the weights: over 8 GB for ResNet-50.
+    # ONNX Runtime has the same optimizations, and applies them when it loads the file.
+    with mock.patch("tf2onnx.optimizer.optimize_graph", lambda body, *_, **__: body):
+        proto, _ = tf2onnx.convert.from_function(*_traced(wired, schema, inputs), opset=_OPSET)
     name = graph.output_name(schema)
     if name in (each.name for each in inputs):
         raise UserError(f"a column is called {name}, as the output must be")
