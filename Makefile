@@ -12,6 +12,7 @@ train: setup
 
 # One process for each core, up to four. make test ARGS="tests/privacy -k noise -n0"
 test: setup
+	@$(PY) -m compileall -q tff_adaptive
 	$(PY) -m pytest -n $$(nproc) --maxprocesses=4 --dist=worksteal $(ARGS)
 
 lint: setup
