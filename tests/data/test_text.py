@@ -234,7 +234,7 @@ def test_word_lists_as_people_save_them(tmp_path):
         (
             ("user", "y", "text"),
             {"text_column": "text", "task": "regression"},
-            "not for --task=regression",
+            "--task=regression needs a pretrained encoder",
         ),
         (NAMES, {"vocabulary": "nowhere.txt", **NEXT}, "nowhere.txt cannot be read"),
         (("client", "first", "second"), NEXT, "with --text_column"),

@@ -5,7 +5,6 @@ import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -59,15 +58,10 @@ def to_onnx(wired: WiredModel, schema: Schema, path: Path) -> Run:
     require("export", "ONNX", "onnx", "onnxruntime", "tf2onnx")
     import onnx
     import onnxruntime
-    import tf2onnx
-    from tf2onnx.handler import tf_op
 
     inputs = inputs_of(schema)
-    tf_op("Log1p")(_Log1p)
-    # Each pass of tf2onnx's optimizer keeps a copy of all the weights: over 8 GB for ResNet-50.
-    # ONNX Runtime has the same optimizations, and applies them when it loads the file.
-    with mock.patch("tf2onnx.optimizer.optimize_graph", lambda body, *_, **__: body):
-        proto, _ = tf2onnx.convert.from_function(*_traced(wired, schema, inputs), opset=_OPSET)
+    function, specs = _traced(wired, schema, inputs)
+    proto = _converted(function.get_concrete_function(*specs))
     name = graph.output_name(schema)
     if name in (each.name for each in inputs):
         raise UserError(f"a column is called {name}, as the output must be")
@@ -84,6 +78,32 @@ def to_onnx(wired: WiredModel, schema: Schema, path: Path) -> Run:
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     names = [each.name for each in inputs]
     return lambda arrays: session.run([name], dict(zip(names, arrays, strict=True)))[0]
+
+
+def _converted(function: Any) -> Any:
+    """Leaves out tf2onnx's optimizer, whose passes each copy the weights: 8 GB for ResNet-50.
+
+    ONNX Runtime has the same optimizations, and applies them when it loads the file.
+    """
+    from tf2onnx import handler, tf_loader, tfonnx
+
+    handler.tf_op("Log1p")(_Log1p)
+    inputs, outputs = (
+        [each.name for each in ends if each.dtype != tf.resource]
+        for ends in (function.inputs, function.outputs)
+    )
+    with tf.device("/cpu:0"):
+        frozen = tf_loader.from_function(function, inputs, outputs)
+        with tf.Graph().as_default() as imported:
+            tf.import_graph_def(frozen, name="")
+            body = tfonnx.process_tf_graph(
+                imported,
+                continue_on_error=True,
+                opset=_OPSET,
+                input_names=inputs,
+                output_names=outputs,
+            )
+            return body.make_model("")
 
 
 class _Log1p:
