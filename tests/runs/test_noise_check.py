@@ -33,6 +33,9 @@ def test_the_advice_names_what_would_help():
     everyone = PrivacyPlan(**FIXED | {"population": 100}, noise_multiplier=20.0)
     (warning,) = noise_check.before_training(everyone, 10**4)
     assert "--clients_per_round" not in warning and "--epsilon=" in warning
+    # A ratio of 2 on 10,000 weights is 2,000 times what a table's model learns well at.
+    (warning,) = noise_check.before_training(everyone, 10**4, is_additive=True)
+    assert "about 200,000 clients, or fewer columns" in warning
     assert noise_check.before_training(PrivacyPlan(**FIXED, noise_multiplier=0), 10**9) == []
 
 

@@ -21,8 +21,6 @@ Lines = Sequence[Mapping[str, Any]]
 _LEAST_R2 = 0.01
 # Noise is the likely cause above the first ratio to the updates, and advice aims at the second.
 _NOISY, _QUIET = 0.25, 0.1
-# `additive` takes steps that shrink with its noise on all weights together, from about the first.
-_NOISY_TABLE, _QUIET_TABLE = 0.15, 0.1
 # Updates that have shrunk by this factor while the model is still useless have died out.
 _VANISHED = 20
 
@@ -86,7 +84,8 @@ def _noise(setup: Setup, lines: Lines) -> str | None:
     plan, weights = setup.schedule.plan, setup.trainable_weights
     ratio, noisy, quiet = noise_to_signal(plan, weights), _NOISY, _QUIET
     if is_table := setup.start.spec in ADDITIVE:
-        ratio, noisy, quiet = ratio * math.sqrt(weights), _NOISY_TABLE, _QUIET_TABLE
+        ratio *= math.sqrt(weights)
+        noisy, quiet = noise_check.NOISY_TABLE, noise_check.QUIET_TABLE
     if ratio <= noisy:
         return None
     remedies = noise_check.remedies(plan, ratio / quiet)

@@ -10,6 +10,7 @@ from tff_adaptive.config import typed_flags
 from tff_adaptive.config.config import AGGREGATOR_FLAGS
 from tff_adaptive.errors import UserError
 from tff_adaptive.learning.settings import short_name
+from tff_adaptive.models.settings import ADDITIVE
 from tff_adaptive.privacy.report import format_epsilon, opening_lines, sampling_line
 from tff_adaptive.privacy.sharing import verdict
 from tff_adaptive.runs import diagnosis, noise_check, released_metrics, silo_scores
@@ -89,7 +90,7 @@ def introduction(ready: Setup, path: Path) -> list[str]:
         f"Data: {held} {ready.task.describe_targets()}.",
         *ready.notes,
         *ready.schedule.traffic.download.describe(),
-        *noise_check.before_training(plan, trainable),
+        *noise_check.before_training(plan, trainable, ready.start.spec in ADDITIVE),
         f"Training {model.name} ({trainable:,} trainable weights) with "
         f"{short_name(ready.config.client.algorithm)} on the {'GPU' if gpus else 'CPU'}: "
         f"{counted(plan.rounds, 'round')} of {counted(plan.clients_per_round, client)}, "

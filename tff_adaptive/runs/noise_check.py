@@ -13,6 +13,9 @@ from tff_adaptive.runs.round_metrics import RoundMetrics
 # which all train well, reach 0.5.
 _MOST_NOISE = 0.6
 _NEGLIGIBLE = 0.1
+# `additive` takes steps that shrink with its noise on all weights together, from about the first.
+# Advice aims at the second.
+NOISY_TABLE, QUIET_TABLE = 0.15, 0.1
 _ROUNDS_WATCHED = 10
 # From about this noise multiplier on, the multiplier grows in proportion to the sampling rate.
 _COHORT_STOPS_HELPING = 2.5
@@ -20,7 +23,7 @@ _COHORT_STOPS_HELPING = 2.5
 _LARGEST_EPSILON = 20
 
 
-def before_training(plan: PrivacyPlan, weights: int) -> list[str]:
+def before_training(plan: PrivacyPlan, weights: int, is_additive: bool = False) -> list[str]:
     """Returns a warning, if the settings alone show that the noise is too large."""
     ratio = noise_to_signal(plan, weights)
     if ratio <= _MOST_NOISE:
@@ -28,6 +31,9 @@ def before_training(plan: PrivacyPlan, weights: int) -> list[str]:
     excess = ratio / _MOST_NOISE
     fewer = float(f"{weights / excess**2:.2g}")
     smaller = f"a model with about {max(fewer, 1):,.0f} trainable weights or fewer"
+    if is_additive:
+        excess = ratio * math.sqrt(weights) / QUIET_TABLE
+        smaller = "fewer columns (--ignore_columns)"
     return [
         f"Warning: noise is likely to swamp the updates. Over the run, its norm on {weights:,} "
         f"weights is {ratio:.2g} times the most that the clipped updates can add up to, and should "
