@@ -9,7 +9,7 @@ import numpy as np
 
 from tff_adaptive.data import naming
 from tff_adaptive.data.cells import Cells
-from tff_adaptive.data.readers import columns, text_arrays
+from tff_adaptive.data.readers import array_roles, columns, text_arrays
 from tff_adaptive.data.rows import (
     TRAIN,
     Names,
@@ -21,11 +21,9 @@ from tff_adaptive.data.rows import (
     numbered,
 )
 from tff_adaptive.data.schema import positions
-from tff_adaptive.data.settings import DataSettings
 from tff_adaptive.errors import UserError
 from tff_adaptive.tables import numerals
 from tff_adaptive.tables.names import listed, plain
-from tff_adaptive.targets import Target
 
 _CLASS_NAMES = ("classnames", "labelnames", "targetnames")
 _FEATURE_NAMES = "featurenames"
@@ -33,19 +31,6 @@ _CATEGORIES, _DATES = "categorynames", "datefeatures"
 # In place of feature_names, where these were the keys of records, and so are not public.
 _FEATURE_KEYS = "featurekeys"
 _EMPTY_CLIENTS = "emptyclients"
-_SPLIT_FLAGS = ("istest", "istrain", "isvalidation", "split")
-
-
-@dataclasses.dataclass(frozen=True)
-class _Roles:
-    """The names of one split's arrays. `called` is that of the inputs, without the split."""
-
-    x: str
-    called: str
-    y: list[str]
-    client: str | None
-    person: str | None
-    splits: list[str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,10 +63,8 @@ def read(names: Sequence[str], get: Callable[[str], Any], source: str, request: 
         return next((get(name) for name in names if plain(name) in kinds), None)
 
     feature_names = _texts(described(_FEATURE_NAMES, _FEATURE_KEYS))
-    class_names, empty = (
-        by_number(_texts(described(*_CLASS_NAMES))),
-        _texts(described(_EMPTY_CLIENTS)),
-    )
+    class_names = by_number(_texts(described(*_CLASS_NAMES)))
+    empty = _texts(described(_EMPTY_CLIENTS))
     own = [*map(str, get("x"))] if "x" in names and is_table(get("x")) else feature_names
     everything = [*names, *(name for name in own if name not in names)]
     dropped = set(settings.ignore_columns)  # Data to predict for need not have them.
@@ -101,23 +84,25 @@ def read(names: Sequence[str], get: Callable[[str], Any], source: str, request: 
 
     sets: dict[int | None, dict[str, str]] = {}
     for name in names:
-        split, key = _split_and_key(name)
+        split, key = array_roles.split_and_key(name)
         sets.setdefault(split, {})[key] = name
     rest = sets.pop(None, {})
-    told: dict[int | None, dict[str, str]] = {s: m for s, m in sets.items() if _names_inputs(m)}
-    if not told and not _names_inputs(rest):
+    told: dict[int | None, dict[str, str]] = {
+        s: m for s, m in sets.items() if array_roles.names_inputs(m)
+    }
+    if not told and not array_roles.names_inputs(rest):
         told = {split: members for split, members in sets.items() if len(members) > 1}
     told = told or {None: {name: name for name in names}}
     for name in rest:
         if None not in told and request.labelled and naming.names_clients(name):
-            _check_stray_clients(told, name, source, settings)
+            array_roles.check_stray_clients(told, name, source, settings)
     parts, unused = [], names
     notes = []
     for split, members in told.items():
-        find = _roles if request.labelled else _inputs_alone
+        find = array_roles.find if request.labelled else array_roles.find_inputs_alone
         roles = find(members, get, source, settings)
         parts.append(_read_set(roles, get, source, request, split, features))
-        if not all(naming.has_role(_split_and_key(y)[1], naming.LABEL) for y in roles.y):
+        if not all(naming.has_role(array_roles.split_and_key(y)[1], naming.LABEL) for y in roles.y):
             notes.append(f"Labels come from the array {listed(roles.y)}.")
         used = (roles.x, *roles.y, roles.client, roles.person, *roles.splits)
         unused = [name for name in unused if name not in used]
@@ -130,18 +115,6 @@ def read(names: Sequence[str], get: Callable[[str], Any], source: str, request: 
     spare = {name: Cells.of(get(name)) for name in maybe if np.shape(get(name)) == (len(rows),)}
     rows = dataclasses.replace(rows, notes=tuple(notes), spare={**rows.spare, **spare})
     return text_arrays.with_vocabulary(rows, get, request) if has_tokens else rows
-
-
-def _split_and_key(name: str) -> tuple[int | None, str]:
-    """Returns the split of an array such as `train_set_x`, and its name within the split."""
-    split, rest = naming.split_in(name)
-    if split is None or plain(name) in _SPLIT_FLAGS:
-        return None, name
-    return split, rest.removeprefix("set_").removesuffix("_set")
-
-
-def _names_inputs(members: dict[str, str]) -> bool:
-    return any(naming.has_role(key, naming.INPUT) for key in members)
 
 
 def _texts(array: Any) -> tuple[str, ...]:
@@ -160,95 +133,8 @@ def _categories(stored: Any, source: str) -> dict[int, list[str]]:
     return found
 
 
-def _check_stray_clients(
-    sets: dict[int | None, dict[str, str]], name: str, source: str, settings: DataSettings
-) -> None:
-    """Refuses client ids that belong to no split, which would otherwise be dropped unseen."""
-    if settings.client_column != "none" and not any(
-        naming.names_clients(key) or plain(key) == plain(settings.client_column or " ")
-        for members in sets.values()
-        for key in members
-    ):
-        raise UserError(
-            f"{source} has inputs for each split but one {name!r}. Save {name}_train and "
-            f"{name}_test, or use --client_column=none to make each row one."
-        )
-
-
-def _roles(
-    members: dict[str, str], get: Callable[[str], Any], source: str, settings: DataSettings
-) -> _Roles:
-    """Finds each array's role by its name or, where only one array could have it, by its shape."""
-    splits = [name for name in members.values() if plain(name) in _SPLIT_FLAGS]
-    keys = [key for key, name in members.items() if name not in splits]
-    # A flag may name an array of one split, and so stand for those of the others.
-    flags: dict[str, Any] = {
-        flag: _split_and_key(value)[1]
-        for flag in ("label_column", "client_column")
-        if (value := getattr(settings, flag)) and plain(value) not in map(plain, keys)
-    }
-    settings = dataclasses.replace(settings, **flags)
-    found = naming.find_labels(keys, source, settings)
-    y, more = next(iter(found), None), found[1:]
-    x = _inputs(keys, source, settings, [y, *more])
-    person = None
-    if settings.person_column:
-        person = naming.position(keys, settings.person_column, "privacy_unit", source)
-    client = naming.find_client(keys, source, settings, [x, y, *more, person])
-    needs_labels = settings.predicts is not Target.NEXT_TOKEN
-    if x is None or y is None:
-        shapes = {
-            i: np.shape(get(members[k]))
-            for i, k in enumerate(keys)
-            if i not in (client, person, *more)
-        }
-        if x is None:
-            rest = [i for i in shapes if i != y and (y is None or shapes[i][:1] == shapes[y][:1])]
-            x = _only([i for i in rest if len(shapes[i]) > 1] or rest)
-        if x is not None and y is None and needs_labels:
-            y = _only([i for i in shapes if i != x and shapes[i] == shapes[x][:1]])
-    if x is None or (y is None and needs_labels):
-        raise UserError(
-            f"{source} has {listed(list(members.values())) or 'nothing in it'}, and it is not "
-            "clear which are the inputs and the labels. Name the labels with --label_column and "
-            "any clients with --client_column, and give all but the inputs to --ignore_columns."
-        )
-    names = [members[key] for key in keys]
-    ys = [names[i] for i in (y, *more) if i is not None]
-    of_client, of_person = (None if i is None else names[i] for i in (client, person))
-    return _Roles(names[x], keys[x], ys * needs_labels, of_client, of_person, splits)
-
-
-def _inputs(
-    keys: Sequence[str], source: str, settings: DataSettings, taken: Sequence[int | None] = ()
-) -> int | None:
-    if settings.text_column and plain(settings.text_column) in map(plain, keys):
-        return naming.position(keys, settings.text_column, "text_column", source)
-    role = (*naming.INPUT, *naming.TEXT, frozenset({"tokens"}))
-    return naming.detect(keys, role, source, "Give the others to --ignore_columns.", taken)
-
-
-def _inputs_alone(
-    members: dict[str, str], get: Callable[[str], Any], source: str, settings: DataSettings
-) -> _Roles:
-    keys = list(members)
-    x = _inputs(keys, source, settings)
-    if x is None:
-        x = _only([i for i, key in enumerate(keys) if np.ndim(get(members[key])) > 1])
-    if x is None:
-        raise UserError(
-            f"{source} has {listed(list(members.values())) or 'nothing in it'}, and it is not "
-            "clear which are the inputs. Call them x, or give the others to --ignore_columns."
-        )
-    return _Roles(members[keys[x]], keys[x], [], None, None, [])
-
-
-def _only(found: list[int]) -> int | None:
-    return found[0] if len(found) == 1 else None
-
-
 def _read_set(
-    roles: _Roles,
+    roles: array_roles.Roles,
     get: Callable[[str], Any],
     source: str,
     request: Request,
@@ -262,7 +148,8 @@ def _read_set(
         rows = _of_columns(_spread(given, where), features, source, place, request)
     else:
         x = as_array(given, where)
-        if x.ndim == 2 and isinstance(given, list | tuple) and _are_lists(given):
+        is_list = x.ndim == 2 and isinstance(given, list | tuple)
+        if is_list and not all(isinstance(row, np.ndarray) for row in given):
             # Lists have no type of their own, and one row's cells must not decide it for all.
             is_flat_image = request.image_shape or x.shape[1] == 28 * 28
             x = numerals.stacked(given, place) if is_flat_image else np.array(given, object)
@@ -285,7 +172,7 @@ def _read_set(
     for name in roles.splits:
         told = naming.split_codes(name, Cells.of(sized(name, get(name))))
         codes = told if codes is None else np.where(codes == TRAIN, told, codes)
-    labels = {_split_and_key(name)[1] or name: get(name) for name in roles.y}
+    labels = {array_roles.split_and_key(name)[1] or name: get(name) for name in roles.y}
     if roles.y and is_table(first := get(roles.y[0])):
         labels = {str(name): first[name] for name in first}
     return dataclasses.replace(
@@ -296,10 +183,6 @@ def _read_set(
         persons=ids(roles.person, "person's id"),
         split=codes,
     )
-
-
-def _are_lists(rows: Sequence[Any]) -> bool:
-    return not all(isinstance(row, np.ndarray) for row in rows)
 
 
 def is_table(value: Any) -> bool:
