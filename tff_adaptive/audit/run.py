@@ -51,7 +51,7 @@ def observe(ready: Setup, canaries: int, store: IO[bytes], console: Console) -> 
     """Runs every round. The releases go into `store`, as together they may not fit in memory."""
     plan = ready.schedule.plan
     schedule, correlated = CanarySchedule(ready, canaries), bool(plan.noise.buffers)
-    dimension = sum(weight.shape.num_elements() for weight in ready.model.trainable_weights)
+    dimension = ready.trainable_weights
     keys = [derive_key(ready.secret, ready.record.scope, "canary", n) for n in range(canaries)]
     inputs = CanaryInputs(ClientInputs.of(ready), keys, dimension)
     trainer = Trainer(ready, inputs, schedule.outcome)
